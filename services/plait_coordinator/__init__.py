@@ -1,0 +1,1 @@
+"""The coordinator: federation maps, partition keys and the job lifecycle, behind REST."""

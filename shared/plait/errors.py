@@ -1,0 +1,57 @@
+"""Every error that Plait raises on purpose.
+
+The tree says what to do next. An `InputError` wants the request or the data mended, and would
+come again on another try. A `GroupError` is an accident of one attempt, and another may succeed.
+A `UsageError` is a bug in the calling program.
+"""
+
+
+class PlaitError(Exception):
+    """The root of all of Plait's errors."""
+
+
+class InputError(PlaitError, ValueError):
+    """A job, a parameter or an argument is wrong."""
+
+
+class DataError(InputError):
+    """A site's data cannot be used. The message gives the place and never a cell's value."""
+
+
+class PolicyError(InputError):
+    """A site's policy refuses the work. The message names the site and the rule."""
+
+
+class UsageError(PlaitError, RuntimeError):
+    """The library was called in a way that it does not allow."""
+
+
+class MismatchError(UsageError):
+    """The ranks of a group made calls that do not match."""
+
+
+class GroupError(PlaitError):
+    """The group cannot go on. Its results so far stand, and a new group may carry on from them."""
+
+
+class PeerError(GroupError):
+    """Another rank left, raised or died. `rank` is the one where the trouble began."""
+
+    def __init__(self, message: str, rank: int) -> None:
+        super().__init__(message, rank)
+        self.rank = rank
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class GroupTimeoutError(GroupError, TimeoutError):
+    """Ranks that were awaited sent nothing in time."""
+
+
+class TransportError(GroupError):
+    """Redis cannot be reached, has lost the group's streams or holds a damaged entry."""
+
+
+class RedisFullError(TransportError):
+    """Redis stayed at its memory limit for longer than a writer waits."""

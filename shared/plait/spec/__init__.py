@@ -1,0 +1,1 @@
+"""Plain values that travel between users, the coordinator and workers."""

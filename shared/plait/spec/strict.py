@@ -1,0 +1,42 @@
+"""The base of every value that a user writes: immutable, and strict about names."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, or else a few of them."""
+    by_lower = {candidate.lower(): candidate for candidate in sorted(known)}
+    if nearest := get_close_matches(name.lower(), by_lower, n=1):
+        return f"did you mean {by_lower[nearest[0]]!r}?"
+    names = list(by_lower.values())
+    return f"known: {', '.join(names[:20]) or 'none'}{', ...' if len(names) > 20 else ''}"
+
+
+def explain(error: ValidationError) -> str:
+    """Each of a validation's faults with its place, on one line."""
+    faults = []
+    for fault in error.errors():
+        place = ".".join(str(step) for step in fault["loc"])
+        message = fault["msg"].removeprefix("Value error, ")
+        faults.append(f"{place}: {message}" if place else message)
+    return "; ".join(faults)
+
+
+class StrictModel(BaseModel):
+    """Refuses an unknown field, and names the nearest known one."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_fields(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            known = [field.alias or name for name, field in cls.model_fields.items()]
+            for name in given:
+                if name not in known:
+                    raise ValueError(f"unknown field {name!r}; {suggest(str(name), known)}")
+        return given
