@@ -1,0 +1,131 @@
+"""A site's rules on what may be read there and what may leave.
+
+A policy is a plain value. The worker loads it, and an operation calls the check for whatever it is
+about to disclose. A refusal leaves the site too, so it gives the rule's limit and never the count
+that fell short of it.
+"""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from typing import Literal, NoReturn
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from plait.errors import InputError, PolicyError
+
+
+class Policy(BaseModel):
+    """The rules of one site. The defaults are those of `guarded`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    algorithms: Literal["builtin", "all"] | tuple[str, ...] = "builtin"
+    files: tuple[str, ...] | None = None
+    columns: tuple[str, ...] | None = None
+    min_rows: int = Field(default=10, ge=0)
+    min_level_count: int = Field(default=3, ge=0)
+    max_parameters_per_row: float | None = Field(default=1 / 3, gt=0)
+    row_level: bool = False
+
+    def allows_column(self, name: str) -> bool:
+        """Whether a column may be read. Letter case does not count, as between sites."""
+        return self.columns is None or name.casefold() in map(str.casefold, self.columns)
+
+    def allows_rows(self, rows: int) -> bool:
+        """Whether figures over this many rows may leave."""
+        return rows == 0 or rows >= self.min_rows
+
+    def allows_count(self, count: int) -> bool:
+        """Whether a level that occurs this often may be named and counted."""
+        return count == 0 or count >= self.min_level_count
+
+    def check_algorithm(self, site: str, name: str, *, builtin: bool) -> None:
+        """Refuse an algorithm that the site does not run."""
+        if self.algorithms == "builtin":
+            if not builtin:
+                _refuse(site, "algorithms", f"{name!r} is not a built-in algorithm")
+        elif self.algorithms != "all" and name not in self.algorithms:
+            _refuse(site, "algorithms", f"{name!r} is not among the allowed algorithms")
+
+    def check_files(self, site: str, paths: Iterable[str]) -> None:
+        """Refuse a file, given relative to the data folder, that no allowed pattern covers."""
+        if self.files is None:
+            return
+        for path in paths:
+            if not any(_covers(pattern, path) for pattern in self.files):
+                _refuse(site, "files", f"{path!r} is not among the allowed files")
+
+    def check_columns(self, site: str, names: Iterable[str]) -> None:
+        """Refuse a column that may not be read."""
+        for name in names:
+            if not self.allows_column(name):
+                _refuse(site, "columns", f"{name!r} is not among the allowed columns")
+
+    def check_rows(self, site: str, rows: int) -> None:
+        """Refuse a part with too few rows in use. An empty part discloses nothing, and passes."""
+        if not self.allows_rows(rows):
+            _refuse(site, "min_rows", f"a part has fewer than {self.min_rows} rows in use")
+
+    def check_levels(self, site: str, column: str, counts: Iterable[int]) -> None:
+        """Refuse a column with a rare level. Call it before any level's name leaves."""
+        if not all(map(self.allows_count, counts)):
+            reason = f"a level of {column!r} has fewer than {self.min_level_count} rows in a part"
+            _refuse(site, "min_level_count", reason)
+
+    def check_parameters(self, site: str, parameters: int, rows: int) -> None:
+        """Refuse a model so large that its sums would give away the part's rows."""
+        limit = self.max_parameters_per_row
+        if limit is not None and rows > 0 and parameters / rows > limit:
+            reason = f"{parameters} parameters are more than {limit:.3g} for each row of a part"
+            _refuse(site, "max_parameters_per_row", reason)
+
+    def check_row_level(self, site: str, what: str) -> None:
+        """Refuse `what`, which shows values of single rows, unless those may leave."""
+        if not self.row_level:
+            _refuse(site, "row_level", f"{what} would disclose values of single rows")
+
+
+GUARDED = Policy()
+OPEN = Policy(
+    algorithms="all", min_rows=0, min_level_count=0, max_parameters_per_row=None, row_level=True
+)
+_NAMED = {"open": OPEN, "guarded": GUARDED}
+
+
+def load_policy(name: str | Path) -> Policy:
+    """`open`, `guarded`, or a YAML file of rules over its `base`, which is `guarded` by default."""
+    if isinstance(name, str) and name in _NAMED:
+        return _NAMED[name]
+    try:
+        rules = yaml.safe_load(Path(name).read_bytes())
+    except OSError as error:
+        raise InputError(
+            f"policy {str(name)!r} is not 'open', 'guarded' or a readable file: {error.strerror}"
+        ) from None
+    except yaml.YAMLError as error:
+        raise InputError(f"policy file {name} is not valid YAML: {error}") from None
+    if not isinstance(rules, dict):
+        raise InputError(f"policy file {name} must hold a mapping of rules, such as `min_rows: 20`")
+    base = str(rules.pop("base", "guarded"))
+    if base not in _NAMED:
+        raise InputError(f"policy file {name}: `base` must be 'open' or 'guarded'")
+    if unknown := [rule for rule in rules if rule not in Policy.model_fields]:
+        known = ", ".join(Policy.model_fields)
+        raise InputError(f"policy file {name}: unknown rule {unknown[0]!r}; known: base, {known}")
+    try:
+        return Policy.model_validate(_NAMED[base].model_dump() | rules)
+    except ValidationError as error:
+        faults = "; ".join(f"{fault['loc'][0]}: {fault['msg']}" for fault in error.errors())
+        raise InputError(f"policy file {name}: {faults}") from None
+
+
+def _covers(pattern: str, path: str) -> bool:
+    """Whether a pattern matches the file or a folder above it. A `*` stops at a slash."""
+    wanted, steps = PurePosixPath(pattern).parts, PurePosixPath(path).parts
+    return len(wanted) <= len(steps) and all(map(fnmatchcase, steps, wanted))
+
+
+def _refuse(site: str, rule: str, reason: str) -> NoReturn:
+    raise PolicyError(f"site {site!r} refuses under its policy rule `{rule}`: {reason}")
