@@ -1,0 +1,71 @@
+# Each target sets up what it needs. The machine needs only python3 and make.
+
+PYTHON ?= python3
+UV ?= $(or $(shell command -v uv),.venv-uv/bin/uv)
+TORCH_VERSION := 2.13
+PYTEST := .venv/bin/pytest -n 2 --dist loadfile
+COMPILE := $(UV) pip compile -q pyproject.toml --universal --python-version 3.11 --no-header --no-annotate
+
+.PHONY: help demo test test-all lint bench chaos pins setup setup-torch
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
+
+demo: .venv/.runtime ## Fit a regression over three sites on a throwaway cluster
+	.venv/bin/plait run examples/penguins/job.yaml --local --policy guarded
+
+test: setup ## Run the everyday tests
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: setup ## Run every test, with those that build images and install packages
+	$(PYTEST) $(ARGS)
+
+lint: setup ## Check style, types and the direction of imports
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+bench: setup-torch ## Time Plait beside its peers
+	.venv-torch/bin/python -m benchmarks $(ARGS)
+
+chaos: setup ## Run real jobs under 100 seeded random faults
+	.venv/bin/python -m tests.chaos $(ARGS)
+
+pins: | $(UV) ## Pin what pyproject.toml asks for; ARGS=--upgrade takes newer versions
+	$(COMPILE) --extra embedded --group dev -o requirements/dev.txt $(ARGS)
+	$(COMPILE) -c requirements/dev.txt -o requirements/runtime.txt $(ARGS)
+
+setup: .venv/.dev ## Make .venv, with the development tools
+
+setup-torch: .venv-torch/.dev ## Make .venv-torch, which has PyTorch too
+
+# Debian's python3 may come with pip and without venv, or the other way round.
+.venv-uv/bin/uv:
+	{ $(PYTHON) -m venv .venv-uv && .venv-uv/bin/pip install -q uv; } \
+		|| { rm -rf .venv-uv && $(PYTHON) -m pip install -q --target .venv-uv uv; }
+
+.venv/pyvenv.cfg: | $(UV)
+	$(UV) venv -q --python '>=3.11' .venv
+
+.venv/.runtime: pyproject.toml requirements/dev.txt | .venv/pyvenv.cfg $(UV)
+	$(UV) pip install -q --python .venv/bin/python -c requirements/dev.txt -e '.[embedded]'
+	@touch $@
+
+.venv/.dev: pyproject.toml requirements/dev.txt | .venv/pyvenv.cfg $(UV)
+	$(UV) pip install -q --python .venv/bin/python -r requirements/dev.txt -e .
+	@touch $@ .venv/.runtime
+
+# conda-forge's CPU build is a tenth of the size of PyPI's, which brings CUDA along.
+.venv-torch/bin/torchrun: | $(UV)
+ifneq ($(shell command -v micromamba),)
+	micromamba create -q -y -p $(CURDIR)/.venv-torch -c conda-forge \
+		python=3.11 pytorch-cpu=$(TORCH_VERSION)
+else
+	$(UV) venv -q --allow-existing --python '>=3.11' .venv-torch
+	$(UV) pip install -q --python .venv-torch/bin/python 'torch==$(TORCH_VERSION).*'
+endif
+
+.venv-torch/.dev: pyproject.toml requirements/dev.txt | .venv-torch/bin/torchrun $(UV)
+	$(UV) pip install -q --python .venv-torch/bin/python -r requirements/dev.txt -e .
+	@touch $@
