@@ -1,0 +1,1 @@
+"""The coordinator's REST interface: its documents, and a client for it."""

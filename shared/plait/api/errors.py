@@ -1,0 +1,29 @@
+"""The errors of a call to the coordinator."""
+
+from plait.api.schemas import Job
+from plait.errors import PlaitError
+
+
+class ApiError(PlaitError):
+    """The coordinator refused a request, with the HTTP status `status`."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class UnreachableError(PlaitError, ConnectionError):
+    """The coordinator gave no answer. The request may or may not have reached it."""
+
+
+class WaitTimeoutError(PlaitError, TimeoutError):
+    """What was awaited did not happen in time. A job that was awaited goes on."""
+
+
+class JobError(PlaitError):
+    """A job failed or was cancelled. `job` is its last state."""
+
+    def __init__(self, job: Job) -> None:
+        ending = f"failed: {job.error}" if job.error else f"was {job.state}"
+        super().__init__(f"job {job.id} {ending}")
+        self.job = job

@@ -1,0 +1,129 @@
+"""One job, seen from a client."""
+
+import json
+import math
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from plait.api.connection import Connection
+from plait.api.errors import JobError, WaitTimeoutError
+from plait.api.paging import read_pages
+from plait.api.schemas import Artifact, Event, Job, LogLine, Page
+
+_LONG_POLL = 20.0
+_REFRESH = 0.15
+# A job outlives a restart of the coordinator, so whoever waits for the job should too.
+_RESTART_PATIENCE = 120.0
+
+
+class JobHandle:
+    """Follows, steers and fetches the job `id`."""
+
+    def __init__(self, connection: Connection, id: str) -> None:
+        self.id = id
+        self._connection = connection
+        self._route = f"/v1/jobs/{quote(id, safe='')}"
+        self._patience = max(connection.patience, _RESTART_PATIENCE)
+
+    def __repr__(self) -> str:
+        return f"JobHandle({self.id!r})"
+
+    def status(self, wait: float = 0) -> Job:
+        """The job after `wait` seconds, or as soon as it has ended."""
+        return self._poll(wait, None)
+
+    def follow(self) -> Iterator[Job]:
+        """The job now and whenever it has changed, until it has ended."""
+        job = self.status()
+        yield job
+        while not job.ended:
+            before, job = job, self._poll(_REFRESH, self._patience)
+            if job != before:
+                yield job
+
+    def wait(self, timeout: float | None = None) -> Job:
+        """The job once it has ended, in whatever way."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while True:
+            left = max(0.0, deadline - time.monotonic())
+            job = self._poll(min(left, _LONG_POLL), min(left, self._patience))
+            if job.ended:
+                return job
+            if time.monotonic() >= deadline:
+                reasons = "".join(f"; {awaited.reason}" for awaited in job.waiting_for)
+                raise WaitTimeoutError(
+                    f"job {self.id} is still {job.state} after {timeout:g} s{reasons}"
+                )
+
+    def result(self, timeout: float | None = None) -> dict[str, Any]:
+        """Wait for the result document. Raises `JobError` if the job fails or is cancelled."""
+        return dict(json.loads(self.result_bytes(timeout)))
+
+    def result_bytes(self, timeout: float | None = None) -> bytes:
+        """As `result`, but the exact bytes, whose SHA-256 is in the manifest."""
+        job = self.wait(timeout)
+        if job.state != "succeeded":
+            raise JobError(job)
+        return self._connection.call("GET", f"{self._route}/result", patience=self._patience)
+
+    def manifest(self) -> dict[str, Any]:
+        return dict(json.loads(self._connection.call("GET", f"{self._route}/manifest")))
+
+    def matrices(self) -> list[dict[str, Any]]:
+        """The shape and partition keys of each of the job's parameter matrices."""
+        return list(read_pages(self._connection, f"{self._route}/matrices", Page[dict[str, Any]]))
+
+    def events(self) -> Iterator[Event]:
+        return read_pages(self._connection, f"{self._route}/events", Page[Event])
+
+    def logs(self, follow: bool = False) -> Iterator[LogLine]:
+        """The lines so far, and with `follow` those to come, until the job has ended."""
+        cursor, patience, last_round = None, None, not follow
+        while True:
+            route = f"{self._route}/logs"
+            for line in read_pages(
+                self._connection, route, Page[LogLine], patience=patience, cursor=cursor
+            ):
+                cursor = line.id
+                yield line
+            if last_round:
+                return
+            patience = self._patience
+            last_round = self._poll(_REFRESH, patience).ended
+
+    def artifacts(self) -> list[Artifact]:
+        return list(read_pages(self._connection, f"{self._route}/artifacts", Page[Artifact]))
+
+    def download(self, name: str, path: str | Path) -> Path:
+        """Save an artifact as `path`, or in it if it is a folder. It appears only when whole."""
+        target = Path(path) / Path(name).name if Path(path).is_dir() else Path(path)
+        partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            with partial.open("wb") as file:
+                self._connection.download(f"{self._route}/artifacts/{quote(name, safe='')}", file)
+            return partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def cancel(self) -> Job:
+        """End the job. One that has ended already stays as it is."""
+        return Job.model_validate_json(self._connection.call("POST", f"{self._route}/cancel"))
+
+    def resume(self) -> "JobHandle":
+        """A new job that goes on from this failed or cancelled job's last checkpoint."""
+        answer = self._connection.call(
+            "POST", f"{self._route}/resume", headers={"Idempotency-Key": uuid.uuid4().hex}
+        )
+        return JobHandle(self._connection, Job.model_validate_json(answer).id)
+
+    def delete(self) -> None:
+        """Remove an ended job with its result, artifacts, checkpoint and logs."""
+        self._connection.call("DELETE", self._route)
+
+    def _poll(self, wait: float, patience: float | None) -> Job:
+        answer = self._connection.call("GET", self._route, query={"wait": wait}, patience=patience)
+        return Job.model_validate_json(answer)

@@ -1,0 +1,129 @@
+"""The documents that pass between workers and the coordinator.
+
+Each side tells the other its whole present state and never a difference: the coordinator lists
+every task that a worker should be running, and a worker repeats a report until it is answered. So
+any call may be lost, or made twice.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+from pydantic import Field
+
+from plait.api.schemas import AlgorithmInfo, Document
+from plait.spec.job import Name
+from plait.spec.part import Axis, Part
+
+PROTOCOL = 1
+DIGEST_HEADER = "Plait-SHA256"
+
+
+class TaskId(NamedTuple):
+    """One rank in one attempt. The attempt's number is what shuts out a stale task."""
+
+    job: str
+    attempt: int
+    rank: int
+
+    @property
+    def route(self) -> str:
+        return f"/v1/tasks/{self.job}/{self.attempt}/{self.rank}"
+
+
+class Registration(Document):
+    """Who a worker is. Its policy refuses the installed algorithms that are in `refused`."""
+
+    protocol: int
+    site: Name
+    host: str
+    slots: int = Field(ge=1)
+    version: str
+    policy: str
+    algorithms: list[AlgorithmInfo]
+    refused: list[str] = Field(default_factory=list)
+
+
+class Lease(Document):
+    """How long a worker may be silent before its tasks go to another."""
+
+    seconds: float
+
+
+class Assignment(Document):
+    """All that a worker needs to run a task."""
+
+    task: TaskId
+    size: int
+    algorithm: str
+    params: dict[str, Any]
+    part: Part | None
+    axis: Axis
+    seed: int
+    threads: int
+    checkpoint_seconds: float
+    checkpoint_step: int | None
+    submitted_by: str
+    redis_url: str = Field(repr=False)
+
+
+class Assignments(Document):
+    """The tasks that a worker should be running. `tag` changes when they do."""
+
+    tag: str
+    items: list[Assignment]
+
+
+class Start(Document):
+    """What a task found before it began to compute."""
+
+    fingerprint: str | None
+    environment: dict[str, str]
+
+
+class Progress(Document):
+    """How far a task is. `activity` grows whenever it steps, sends or stores anything."""
+
+    step: int = 0
+    activity: int = 0
+    bytes_sent: int = 0
+    metrics: dict[str, int | float | None] = Field(default_factory=dict)
+    waiting_for: tuple[int, ...] = ()
+
+
+class Outcome(Document):
+    """How a task ended.
+
+    `failed` is an error that would come again, and `crashed` a process that died without a word.
+    `interrupted` is trouble in the group, begun by rank `peer` if that is known. `stopped` is a
+    task that was ended because its attempt was over.
+    """
+
+    ending: Literal["succeeded", "failed", "crashed", "interrupted", "handed_over", "stopped"]
+    kind: str = ""
+    message: str = ""
+    traceback: str | None = None
+    peer: int | None = None
+
+
+class Logged(Document):
+    """A line of a task's log. `number` counts the task's lines from 0."""
+
+    number: int = Field(ge=0, lt=2**31)
+    time: float = Field(ge=0, lt=2**37)
+    level: str = Field(max_length=32)
+    message: str
+
+
+class TaskReport(Document):
+    """The news of one task."""
+
+    task: TaskId
+    progress: Progress = Progress()
+    logs: list[Logged] = Field(default_factory=list)
+    outcome: Outcome | None = None
+
+
+class Heartbeat(Document):
+    """Renews a worker's lease. A draining worker takes no new tasks."""
+
+    draining: bool = False
+    tasks: list[TaskReport] = Field(default_factory=list)

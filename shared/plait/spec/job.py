@@ -1,0 +1,109 @@
+"""A job as its user writes it."""
+
+import json
+import posixpath
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ValidationError, field_validator, model_validator
+
+from plait.errors import InputError
+from plait.spec.part import Axis
+from plait.spec.read import ReadOptions
+from plait.spec.strict import StrictModel, explain
+
+MAX_TASKS = 1024
+
+# A name that is safe in a URL and as a file name. Sites, datasets, files and artifacts have one.
+NAME_PATTERN = r"^\w[\w.+=-]{0,127}$"
+NAME_RULE = "up to 128 letters, digits and . _ + = -, starting with a letter, a digit or _"
+Name = Annotated[str, Field(pattern=NAME_PATTERN)]
+
+
+class PartSpec(StrictModel):
+    """A file, folder or glob in a site's data folder, to be cut into `shares` parts."""
+
+    site: Name
+    path: str = Field(min_length=1, max_length=4096)
+    read: ReadOptions = ReadOptions()
+    shares: int | Literal["auto"] = 1
+
+    @field_validator("path")
+    @classmethod
+    def _stay_inside(cls, path: str) -> str:
+        # The worker has the last word, since only it can follow links. This answers sooner.
+        if not path.isprintable():
+            raise ValueError(f"{path!r} holds a character that cannot be printed")
+        if posixpath.isabs(path) or posixpath.normpath(path).split("/")[0] == "..":
+            raise ValueError(
+                f"{path!r} is outside the data folder; give a path relative to that folder"
+            )
+        return path
+
+    @field_validator("shares", mode="before")
+    @classmethod
+    def _count_or_auto(cls, shares: Any) -> Any:
+        if shares != "auto" and (type(shares) is not int or not 1 <= shares <= MAX_TASKS):
+            raise ValueError(f"give a whole number from 1 to {MAX_TASKS}, or 'auto'")
+        return shares
+
+
+class DatasetSpec(StrictModel):
+    """Where the pieces of one table lie, and how they are read."""
+
+    axis: Axis = "rows"
+    read: ReadOptions = ReadOptions()
+    parts: list[PartSpec] = Field(min_length=1, max_length=MAX_TASKS)
+
+    @property
+    def sites(self) -> list[str]:
+        """Each site once, in the order of the parts."""
+        return list(dict.fromkeys(part.site for part in self.parts))
+
+
+class JobSpec(StrictModel):
+    """An algorithm, its params and the data that it runs on."""
+
+    algorithm: Name
+    dataset: DatasetSpec | str | None = Field(
+        default=None, description="The parts, or the name of a registered dataset."
+    )
+    tasks: int | None = Field(
+        default=None, ge=1, le=MAX_TASKS, description="For a job that reads no data."
+    )
+    params: dict[str, Any] = Field(default_factory=dict)
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    name: str | None = Field(default=None, max_length=200)
+    threads: int = Field(default=1, ge=1, le=1024, description="Compute threads in each task.")
+    checkpoint_seconds: float = Field(
+        default=30.0, ge=0, description="Time between checkpoints; 0 takes one at every step."
+    )
+    stall_seconds: float = Field(
+        default=1800.0, gt=0, description="How long the job may stand still before it fails."
+    )
+    max_failures: int = Field(default=3, ge=0, description="How many crashes the job survives.")
+
+    @field_validator("dataset", mode="before")
+    @classmethod
+    def _choose_form(cls, given: Any) -> Any:
+        # Left to the union, one mistake would be reported once for each of its members.
+        if given is None or isinstance(given, str):
+            return given
+        return DatasetSpec.model_validate(given)
+
+    @model_validator(mode="after")
+    def _check_whole(self) -> Self:
+        if (self.dataset is None) == (self.tasks is None):
+            raise ValueError("give either 'dataset', or 'tasks' for a job that reads no data")
+        try:
+            json.dumps(self.model_dump(), allow_nan=False, ensure_ascii=False).encode()
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"a job may hold only finite JSON values: {error}") from None
+        return self
+
+
+def parse_job(document: object) -> JobSpec:
+    """The job in a YAML or JSON document, or an `InputError` that names each fault's place."""
+    try:
+        return JobSpec.model_validate(document)
+    except ValidationError as error:
+        raise InputError(explain(error)) from None
