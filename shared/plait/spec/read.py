@@ -1,12 +1,21 @@
 """How a file is to be read. Whatever is left out is detected."""
 
-from typing import Literal
+from typing import Any, Literal, get_args
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, field_validator
 
-from plait.spec.strict import StrictModel
+from plait.spec.strict import StrictModel, suggest
 
 Format = Literal["csv", "parquet", "npy", "libsvm", "edges"]
+ColumnType = Literal["number", "boolean", "text"]
+
+_TYPE_SPELLINGS = {
+    **{name: name for name in get_args(ColumnType)},
+    **dict.fromkeys(["numeric", "float", "float64", "double", "int", "int64", "integer"], "number"),
+    **dict.fromkeys(["string", "str", "category", "categorical", "factor"], "text"),
+    "bool": "boolean",
+}
+_SEPARATOR_SPELLINGS = {"tab": "\t", "\\t": "\t", "space": " ", "whitespace": " "}
 
 
 class ReadOptions(StrictModel):
@@ -22,8 +31,58 @@ class ReadOptions(StrictModel):
     decimal: Literal[".", ","] | None = None
     encoding: str | None = None
     skip_rows: int | None = Field(default=None, ge=0)
-    types: dict[str, str] | None = None
+    skip_footer: int | None = Field(default=None, ge=0)
+    types: dict[str, ColumnType] | None = None
 
     def over(self, base: "ReadOptions") -> "ReadOptions":
         """These options, with those of `base` where these say nothing."""
         return base.model_copy(update=self.model_dump(exclude_none=True))
+
+    @field_validator("names")
+    @classmethod
+    def _check_names(cls, names: list[str] | None) -> list[str] | None:
+        if names is not None and not (names and all(map(str.strip, names))):
+            raise ValueError("give a name for every column")
+        if names is not None and len(set(names)) < len(names):
+            raise ValueError("a name is given twice")
+        return names
+
+    @field_validator("missing", mode="before")
+    @classmethod
+    def _list_single_markers(cls, given: Any) -> Any:
+        def listed(markers: Any) -> Any:
+            return [markers] if isinstance(markers, str | int | float) else markers
+
+        if isinstance(given, dict):
+            return {column: listed(markers) for column, markers in given.items()}
+        return listed(given)
+
+    @field_validator("separator")
+    @classmethod
+    def _check_separator(cls, separator: str | None) -> str | None:
+        if separator is None:
+            return None
+        separator = _SEPARATOR_SPELLINGS.get(separator, separator)
+        if len(separator) != 1 or not separator.isascii() or separator in '"\r\n\0':
+            raise ValueError("must be one ASCII character other than a quote, `tab` or `space`")
+        return separator
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, encoding: str | None) -> str | None:
+        if encoding is not None:
+            try:
+                "a".encode(encoding)
+            except (LookupError, ValueError):
+                raise ValueError(f"unknown encoding {encoding!r}; try utf-8 or latin-1") from None
+        return encoding
+
+    @field_validator("types", mode="before")
+    @classmethod
+    def _spell_types(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for name in map(str, given.values()):
+            if name.lower() not in _TYPE_SPELLINGS:
+                raise ValueError(f"unknown type {name!r}; {suggest(name, get_args(ColumnType))}")
+        return {column: _TYPE_SPELLINGS[name.lower()] for column, name in given.items()}

@@ -1,0 +1,125 @@
+"""Which part holds which columns: the first thing that the ranks tell each other."""
+
+from collections.abc import Sequence
+from typing import TypedDict
+
+from plait.errors import DataError
+from plait.policy import Policy
+from plait.readers import Source
+from plait.readers.contents import widest
+from plait.readers.names import Names, numbered
+from plait.spec.part import Axis
+from plait.spec.strict import suggest
+
+
+class Outline(TypedDict):
+    """A part without its cells. `hidden` columns are those that the site's policy keeps back."""
+
+    site: str
+    where: str
+    rows: int
+    names: list[str]
+    hidden: list[str]
+    numeric: list[str]
+    features: list[int] | None
+    named_in_options: list[str]
+
+
+def outline(source: Source, policy: Policy) -> Outline:
+    """Open a part, as far as the policy lets it be opened."""
+    policy.check_files(source.site, source.file_names())
+    contents = source.open()
+    policy.check_rows(source.site, contents.rows)
+    features = contents.features
+    return Outline(
+        site=source.site,
+        where=source.where,
+        rows=contents.rows,
+        names=contents.names,
+        hidden=[name for name in contents.names if not policy.allows_column(name)],
+        numeric=[name for name in contents.names if contents.is_numeric(name)],
+        features=None if features is None else [features.start, features.stop],
+        named_in_options=contents.named_in_options,
+    )
+
+
+class Roster:
+    """The agreed names, and each rank's own spelling of those that it holds."""
+
+    def __init__(self, outlines: Sequence[Outline], axis: Axis) -> None:
+        self.outlines = outlines
+        self._axis = axis
+        spans = [range(*part["features"]) if part["features"] else None for part in outlines]
+        self.is_sparse = any(span is not None for span in spans)
+        if axis == "rows":
+            common = widest([span for span in spans if span is not None])
+            spans = [None if span is None else common for span in spans]
+        features = {span: [f"x{index}" for index in span or []] for span in set(spans)}
+        # An empty part has no say in the names, unless all are empty.
+        is_empty = not any(part["rows"] for part in outlines)
+        self._names = Names(
+            part["names"] + features[span] if part["rows"] or is_empty else []
+            for part, span in zip(outlines, spans, strict=True)
+        )
+        self.spellings = self._names.spellings
+        self._numeric = [{*part["numeric"]} for part in outlines]
+        hidden = {self._names.find(name) for part in outlines for name in part["hidden"]}
+        self.names = [name for name in self._names.union if name not in hidden]
+        self._check_rows()
+        self._check_options()
+
+    def find(self, name: str) -> str | None:
+        """The agreed spelling of a name, if any part has it."""
+        return self._names.find(name)
+
+    def resolve(self, name: str) -> str:
+        """The agreed spelling of a name that some part must have."""
+        if (agreed := self.find(name)) is not None:
+            return agreed
+        if not any(part["rows"] for part in self.outlines):
+            raise DataError(f"no column {name!r}: the dataset has no rows")
+        hint = self._hint(name, self._names.union)
+        raise DataError(f"the dataset has no column {name!r}; {hint}")
+
+    def lack(self, name: str) -> str | None:
+        """The message about a part that should hold a column and does not."""
+        if self._axis == "rows":
+            for part, spelling in zip(self.outlines, self.spellings, strict=True):
+                if part["rows"] and name not in spelling:
+                    hint = self._hint(name, list(spelling.values()))
+                    return f"{part['where']}: no column {name!r}, which other parts have; {hint}"
+        return None
+
+    def is_numeric(self, name: str) -> bool:
+        """Whether every part's format shows a column to hold numbers."""
+        return all(
+            name not in spelling or part["features"] is not None or spelling[name] in numeric
+            for part, spelling, numeric in zip(
+                self.outlines, self.spellings, self._numeric, strict=True
+            )
+        )
+
+    @staticmethod
+    def _hint(name: str, known: list[str]) -> str:
+        if known and known == numbered(len(known)):
+            return f"without a header the columns are x1 to x{len(known)}, unless `names` is set"
+        return suggest(name, known[:20_000])
+
+    def _check_rows(self) -> None:
+        first = self.outlines[0]
+        for part in self.outlines if self._axis == "columns" else []:
+            if part["rows"] != first["rows"]:
+                raise DataError(
+                    f"parts split by columns must hold the same rows, but {first['where']} has "
+                    f"{first['rows']:,} and {part['where']} has {part['rows']:,}"
+                )
+
+    def _check_options(self) -> None:
+        """A misspelt name under `missing` would otherwise leave its markers in as numbers."""
+        for part in self.outlines:
+            for name in part["named_in_options"] if part["rows"] else []:
+                if self.find(name) is None:
+                    raise DataError(
+                        f"{part['where']}: `missing` or `types` names {name!r}, which is not a "
+                        f"column; {self._hint(name, self._names.union)}"
+                    )

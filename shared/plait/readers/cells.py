@@ -1,0 +1,221 @@
+"""What a cell is, judged by itself.
+
+Every cell gets a kind and, where it has one, a value. A column's type follows later from how many
+cells of each kind all sites hold together, so it cannot depend on how the rows are split.
+"""
+
+import math
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+DEFAULT_MISSING = frozenset(
+    ["NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"]
+)
+_NO_NUMBER = {marker.lower() for marker in DEFAULT_MISSING}
+_PLACEHOLDER = re.compile(
+    r"[\W\d_]+|#.*|n\.?[ad]\.?|miss(ing)?|unk(nown)?|not \w+|[<>≤≥~]=?\s*[\d.,]+", re.IGNORECASE
+)
+_PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_TWO_WAYS = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
+_GROUPED = {
+    mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{groups} '\u2019]\d{{3}})+([{mark}]\d*)?", re.ASCII)
+    for mark, groups in ((".", ","), (",", "."))
+}
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T].*)?")
+_OTHER_DATE = re.compile(
+    r"(\d\d?([./ -])(\d\d?|[A-Za-z]{3})\2\d{4}|\d\d?/\d\d?/\d\d|\d{4}[./]\d\d?[./]\d\d?)( .*)?"
+)
+_EXACT_INTEGERS = 2.0**53
+
+
+class Kind(IntEnum):
+    """The kinds of cell."""
+
+    MISSING = 0
+    NO_NUMBER = 1  # such as None: missing among numbers, a level among words
+    INTEGER = 2
+    FRACTION = 3
+    PADDED = 4  # digits with a leading zero
+    LONG = 5  # an integer that a float would round
+    BOOLEAN = 6
+    INFINITE = 7
+    AMBIGUOUS = 8  # such as 1,234 where nothing tells the decimal mark
+    PLACEHOLDER = 9  # such as ? or <5: what people write where a number belongs
+    WORD = 10
+    ISO_DATE = 11
+    OTHER_DATE = 12
+
+
+@dataclass(frozen=True)
+class Notation:
+    """How a file writes numbers. `decimal` is None where it shows both marks or neither."""
+
+    decimal: str | None = "."
+    point_may_group: bool = False
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A column's kinds and values, NaN where a cell has none.
+
+    `narrowest` is the fewest digits among the plain integers and among the padded ones.
+    """
+
+    kinds: NDArray[np.uint8]
+    values: NDArray[np.float64]
+    narrowest: tuple[int, int] = (0, 0)
+
+
+def judge(cell: str, notation: Notation) -> tuple[Kind, float]:
+    """The kind and value of one cell, which has no padding."""
+    if not cell.isascii():
+        # Only full-width forms and spaces are folded: NFKC would also turn 10² into 102.
+        cell = "".join(
+            unicodedata.normalize("NFKC", c) if c.isspace() or "\uff01" <= c <= "\uff5e" else c
+            for c in cell.replace("\u2212", "-")
+        )
+    lower = cell.lower()
+    if not cell:
+        return Kind.MISSING, math.nan
+    if lower in _NO_NUMBER or cell == "None" or lower in ("-nan", "+nan"):
+        return Kind.NO_NUMBER, math.nan
+    if lower in ("true", "false"):
+        return Kind.BOOLEAN, float(lower == "true")
+    if lower.lstrip("+-") in ("inf", "infinity"):
+        return Kind.INFINITE, -math.inf if cell[0] == "-" else math.inf
+    if cell[0].isalpha():
+        return (Kind.PLACEHOLDER if _PLACEHOLDER.fullmatch(cell) else Kind.WORD), math.nan
+    doubtful = notation.decimal is None and ("," in cell or notation.point_may_group)
+    if doubtful and re.fullmatch(_TWO_WAYS, cell):
+        return Kind.AMBIGUOUS, math.nan
+    for mark in notation.decimal or ".,":
+        plain = re.sub(rf"[^-+\d{mark}]", "", cell) if _GROUPED[mark].fullmatch(cell) else cell
+        if (mark == "." or "." not in plain) and _PLAIN.fullmatch(plain.replace(mark, ".")):
+            value = float(plain.replace(mark, "."))
+            if math.isinf(value):
+                return Kind.INFINITE, value
+            return (Kind.INTEGER if value.is_integer() else Kind.FRACTION), value
+    if _ISO_DATE.fullmatch(cell):
+        return Kind.ISO_DATE, math.nan
+    if _OTHER_DATE.fullmatch(cell):
+        return Kind.OTHER_DATE, math.nan
+    return (Kind.PLACEHOLDER if _PLACEHOLDER.fullmatch(cell) else Kind.WORD), math.nan
+
+
+def parse_text(
+    columns: Sequence[pl.Series], missing: Sequence[frozenset[str]], notation: Notation
+) -> list[Cells]:
+    """Judge columns of text, each with its markers for a missing value.
+
+    They go through Polars end to end, as one series, because a call costs more than a small file's
+    cells do. What is not a plain number is judged in Python, once for each distinct spelling.
+    """
+    rows = len(columns[0])
+    text = pl.concat(columns, rechunk=False).alias("cell").to_frame()
+    cell = pl.col("cell").str.strip_chars()
+    plain = cell
+    if notation.decimal == ",":
+        plain = pl.when(~cell.str.contains(".", literal=True)).then(cell.str.replace(",", "."))
+    elif notation.decimal is None and notation.point_may_group:
+        plain = pl.when(~cell.str.contains(f"^{_TWO_WAYS}$")).then(cell)
+    parsed = text.select(
+        cell.fill_null(""),
+        value=plain.cast(pl.Float64, strict=False),
+        digits=pl.when(cell.str.contains("^[0-9]+$")).then(cell.str.len_bytes()).otherwise(0),
+        zero=cell.str.starts_with("0").fill_null(False),
+    )
+    values = parsed["value"].to_numpy(writable=True)
+    digits = parsed["digits"].to_numpy()
+    kinds = _number_kinds(values)
+    kinds[(digits > 0) & (values >= _EXACT_INTEGERS)] = Kind.LONG
+    kinds[(digits > 1) & parsed["zero"].to_numpy()] = Kind.PADDED
+
+    odd = np.flatnonzero(np.isnan(values))
+    spellings, which = _distinct(parsed["cell"].gather(odd))
+    judged = [judge(spelling, notation) for spelling in spellings]
+    kinds[odd] = np.array([kind for kind, _ in judged], np.uint8)[which]
+    values[odd] = np.array([value for _, value in judged])[which]
+
+    marked = {markers: np.array([s in markers for s in spellings], bool) for markers in {*missing}}
+    result = []
+    for number, markers in enumerate(missing):
+        span = slice(number * rows, (number + 1) * rows)
+        own = slice(*np.searchsorted(odd, [span.start, span.stop]))
+        gone = odd[own][marked[markers][which[own]]]
+        kinds[gone], values[gone] = Kind.MISSING, np.nan
+        _drop_marked(kinds[span], values[span], markers)
+        widths = [digits[span][kinds[span] == kind] for kind in (Kind.INTEGER, Kind.PADDED)]
+        plain_width, padded_width = (int(w[w > 0].min()) if w.any() else 0 for w in widths)
+        result.append(Cells(kinds[span], values[span], (plain_width, padded_width)))
+    return result
+
+
+def parse_typed(column: pl.Series, missing: frozenset[str]) -> Cells:
+    """Judge a column that the file holds as numbers or booleans."""
+    values = column.cast(pl.Float64).to_numpy(writable=True)
+    kinds = _number_kinds(values)
+    if column.dtype == pl.Boolean:
+        kinds[kinds == Kind.INTEGER] = Kind.BOOLEAN
+    else:
+        if column.dtype.is_integer():
+            kinds[values >= _EXACT_INTEGERS] = Kind.LONG
+        _drop_marked(kinds, values, missing)
+    return Cells(kinds, values)
+
+
+def as_text(column: pl.Series, missing: frozenset[str]) -> pl.Series:
+    """A column as levels: without padding, with accents composed, and `1.0` spelled `1`."""
+    if column.dtype.is_float():
+        column = column.fill_nan(None)
+    spellings, which = _distinct(column.cast(pl.String).fill_null(""))
+    levels = [_level(spelling) for spelling in spellings]
+    gone = {"", *map(_level, missing)}
+    known = pl.Series([None if level in gone else level for level in levels], dtype=pl.String)
+    return known.gather(which)
+
+
+def _level(cell: str) -> str:
+    if not cell.isascii():
+        cell = unicodedata.normalize("NFC", cell).replace("\xa0", " ")
+    cell = cell.strip()
+    return cell[:-2] if cell.endswith(".0") and cell[:-2].removeprefix("-").isdigit() else cell
+
+
+def _distinct(cells: pl.Series) -> tuple[list[str], NDArray[np.intp]]:
+    """The distinct spellings, and which of them each cell has."""
+    if len(cells) < 5_000:
+        numbers: dict[str, int] = {}
+        which = [numbers.setdefault(cell, len(numbers)) for cell in cells.to_list()]
+        return list(numbers), np.array(which, np.intp)
+    spellings = cells.unique()
+    codes = cells.cast(pl.Enum(spellings)).to_physical()
+    return spellings.to_list(), codes.to_numpy().astype(np.intp)
+
+
+def _number_kinds(values: NDArray[np.float64]) -> NDArray[np.uint8]:
+    kinds: NDArray[np.uint8] = (values != np.rint(values)).view(np.uint8) + np.uint8(Kind.INTEGER)
+    if not np.isfinite(values).all():
+        kinds[np.isnan(values)] = Kind.MISSING
+        kinds[np.isinf(values)] = Kind.INFINITE
+    return kinds
+
+
+def marked_numbers(markers: frozenset[str]) -> list[float]:
+    """The markers that are numbers. They match by value, so that `0` covers `0.0`."""
+    values = (judge(marker, Notation(None)) for marker in markers - DEFAULT_MISSING)
+    return [value for kind, value in values if kind != Kind.BOOLEAN and not math.isnan(value)]
+
+
+def _drop_marked(
+    kinds: NDArray[np.uint8], values: NDArray[np.float64], markers: frozenset[str]
+) -> None:
+    if numbers := marked_numbers(markers):
+        gone = np.isin(values, numbers)
+        kinds[gone], values[gone] = Kind.MISSING, np.nan
