@@ -37,16 +37,23 @@ class GroupError(PlaitError):
 class PeerError(GroupError):
     """Another rank left, raised or died. `rank` is the one where the trouble began."""
 
-    def __init__(self, message: str, rank: int) -> None:
-        super().__init__(message, rank)
-        self.rank = rank
+    def __init__(self, group: str, rank: int, why: str) -> None:
+        super().__init__(group, rank, why)
+        self.group, self.rank, self.why = group, rank, why
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} of group {self.group!r} {self.why}"
+
+
+class GroupTimeoutError(GroupError):
+    """The `ranks` that were awaited sent nothing in time."""
+
+    def __init__(self, message: str, ranks: list[int]) -> None:
+        super().__init__(message, ranks)
+        self.ranks = ranks
 
     def __str__(self) -> str:
         return str(self.args[0])
-
-
-class GroupTimeoutError(GroupError, TimeoutError):
-    """Ranks that were awaited sent nothing in time."""
 
 
 class TransportError(GroupError):

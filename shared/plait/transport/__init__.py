@@ -1,0 +1,1 @@
+"""Frames on Redis streams: their format, their keys, and reading and writing them."""
