@@ -1,0 +1,212 @@
+"""`join` and `Group`: the public face of the collectives."""
+
+import math
+import operator
+import threading
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
+from types import TracebackType
+from typing import Any, Self, TypeVar, overload
+
+from numpy.typing import ArrayLike, NDArray
+
+from plait.collective import all_reduce, exchange
+from plait.collective.exchange import NOTHING, Parcel
+from plait.collective.membership import Membership, Watch
+from plait.collective.rounds import Rounds
+from plait.errors import InputError, MismatchError, UsageError
+from plait.transport.keys import Keys
+from plait.transport.reader import StreamReader
+from plait.transport.writer import StreamWriter
+
+T = TypeVar("T")
+Checked = TypeVar("Checked")
+
+
+def _whole(name: str, value: Any, low: int, high: float = math.inf) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise InputError(f"{name} must be a whole number, not {value!r}") from None
+    if not low <= number < high:
+        bounds = f"at least {low}" if high == math.inf else f"from {low} to {high - 1}"
+        raise InputError(f"{name} must be {bounds}, not {number}")
+    return number
+
+
+def join(
+    url: str, name: str, *, rank: int, size: int, timeout: float | None = 60, attempt: int = 0
+) -> "Group":
+    """Join the group `name` on the Redis at `url`, and wait until all `size` ranks have.
+
+    `timeout` bounds, in seconds, each wait in which nothing arrives; None waits for as long as the
+    others live. Groups with different `attempt` numbers share nothing.
+    """
+    size = _whole("size", size, 1)
+    rank = _whole("rank", rank, 0, size)
+    if not isinstance(name, str) or not name:
+        raise InputError("a group needs a name")
+    if timeout is not None and not timeout > 0:
+        raise InputError(f"timeout must be above 0 or None, not {timeout}")
+    membership = Membership(url, Keys(name, _whole("attempt", attempt, 0)), rank, size, timeout)
+    with ExitStack() as on_error:
+        group = on_error.enter_context(Group(membership))
+        try:
+            group.meet("join")
+        finally:
+            membership.forget_hello()
+        on_error.pop_all()
+    return group
+
+
+class Group:
+    """Ranks that talk through Redis streams. All make the same calls in the same order.
+
+    After a `GroupError` the group is of no more use. After a `MismatchError` it still is.
+    """
+
+    def __init__(self, membership: Membership) -> None:
+        self.name, self.rank, self.size = membership.keys.group, membership.rank, membership.size
+        self._membership = membership
+        self._writers: list[StreamWriter] = []
+        self._watches: list[Watch] = []
+        self._resources = ExitStack()
+        self._lock = threading.Lock()
+        self._failure: BaseException | None = None
+        self._is_closed = False
+        writer = self._open_writer("collective")
+        self._rounds = Rounds(self.rank, self.size, writer, self._open_reader("collective", writer))
+
+    @property
+    def bytes_sent(self) -> int:
+        """How much this rank has written to Redis, heads included."""
+        return sum(writer.bytes_sent for writer in self._writers)
+
+    @property
+    def waiting_for(self) -> list[int]:
+        """The ranks that this one has been waiting for. Any thread may ask."""
+        return sorted({rank for watch in self._watches for rank in watch.waiting_for})
+
+    @overload
+    def all_reduce(
+        self, x: ArrayLike, op: str = "sum", out: NDArray[Any] | None = None
+    ) -> NDArray[Any]: ...
+    @overload
+    def all_reduce(
+        self, x: ArrayLike | None, op: str = "sum", out: NDArray[Any] | None = None
+    ) -> NDArray[Any] | None: ...
+    def all_reduce(
+        self, x: ArrayLike | None, op: str = "sum", out: NDArray[Any] | None = None
+    ) -> NDArray[Any] | None:
+        """The element-wise sum, mean, min or max of the ranks' arrays, taken in rank order.
+
+        A rank that passes None adds nothing. The result has the arrays' dtype, so integer sums wrap
+        as `np.add` does; the mean of integers is float64. `out` is undefined after an error.
+        """
+        return self._call(
+            lambda: all_reduce.prepare(x, op, out),
+            lambda array: all_reduce.all_reduce(self._rounds, array, op, out),
+        )
+
+    def broadcast(self, x: Any = None, root: int = 0) -> Any:
+        """A copy of the root's `x`: an array, or plain values that may hold arrays."""
+
+        def check() -> Parcel:
+            return Parcel.of(x) if self.rank == _whole("root", root, 0, self.size) else NOTHING
+
+        what = f"broadcast(root={root})"
+        return self._call(check, lambda own: exchange.gather(self._rounds, what, own))[root].value()
+
+    def all_gather(self, x: Any) -> list[Any]:
+        """Every rank's `x`, in rank order. They may differ in shape."""
+        return self.meet("all_gather", x)
+
+    def meet(self, purpose: str, x: Any = None) -> list[Any]:
+        """An `all_gather` that matches only others with the same `purpose`."""
+        parcels = self._call(
+            lambda: Parcel.of(x), lambda own: exchange.gather(self._rounds, purpose, own)
+        )
+        return [parcel.value() for parcel in parcels]
+
+    def scatter(self, pieces: Sequence[Any] | None = None, root: int = 0) -> Any:
+        """This rank's one of the root's `pieces`. No rank is sent another's."""
+
+        def check() -> list[Parcel]:
+            if self.rank != _whole("root", root, 0, self.size):
+                return []
+            if pieces is None or not isinstance(pieces, Collection) or len(pieces) != self.size:
+                raise InputError(f"scatter needs {self.size} pieces at the root, one a rank")
+            return [Parcel.of(piece) for piece in pieces]
+
+        return self._call(check, lambda own: exchange.scatter(self._rounds, root, own)).value()
+
+    def barrier(self) -> None:
+        """Return once every rank has called it."""
+        self._call(lambda: None, lambda _: self._rounds.open("barrier", {}))
+
+    def _call(self, check: Callable[[], Checked], run: Callable[[Checked], T]) -> T:
+        with self._lock:
+            if self._is_closed:
+                raise UsageError(f"group {self.name!r} is closed")
+            if self._failure is not None:
+                raise self._failure
+            # A refused call counts too, so that this rank's next is not paired with the others' last.
+            self._rounds.call += 1
+            checked = check()
+            try:
+                return run(checked)
+            except MismatchError:
+                raise
+            except BaseException as error:
+                self._fail(error)
+                raise
+
+    def _fail(self, error: BaseException) -> None:
+        """Give up, and let the other ranks know without waiting for `close`."""
+        if self._failure is None:
+            interrupted = UsageError(f"group {self.name!r} was interrupted in the middle of a call")
+            self._failure = error if isinstance(error, Exception) else interrupted
+        self._membership.announce(error)
+
+    def _open_writer(self, channel: str) -> StreamWriter:
+        membership = self._membership
+        shards, keys = membership.shards, membership.keys
+        writer = StreamWriter(shards, keys, channel, self.rank, membership.check_redis)
+        self._writers.append(writer)
+        self._resources.callback(writer.close)
+        return writer
+
+    def _open_reader(self, channel: str, writer: StreamWriter | None = None) -> StreamReader:
+        """`writer` is one of the same thread, whose frames the awaited ranks may be waiting for."""
+        watch = Watch(self._membership)
+
+        def idle(awaited: Collection[int], silent: float) -> None:
+            if writer is not None:
+                writer.settle()
+            watch(awaited, silent)
+
+        reader = StreamReader(self._membership.shards, self._membership.keys, channel, idle)
+        self._watches.append(watch)
+        self._resources.callback(reader.close)
+        return reader
+
+    def close(self) -> None:
+        """Leave the group, without waiting for the others."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
+        try:
+            self._resources.close()
+        finally:
+            self._membership.close(self._failure or error)

@@ -1,0 +1,99 @@
+"""How the ranks of a group find each other, even where an earlier run left its keys behind.
+
+Each rank draws a nonce and posts a hello with its view: the newest nonce that it has seen of every
+rank. It is done when every rank's hello shows the same view as its own. That view holds its fresh
+nonce, so no hello from before it started can pass. The nonces together name the run.
+"""
+
+import hashlib
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from plait.errors import GroupTimeoutError, MismatchError
+from plait.transport import frames
+from plait.transport.keys import Keys, Stream
+from plait.transport.shards import KEY_TTL_SECONDS, Shard
+
+_BLOCK_MILLISECONDS = 200
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    names = [str(rank) for rank in sorted(ranks)]
+    return f"rank {names[0]}" if len(names) == 1 else f"ranks {', '.join(names)}"
+
+
+def run_id(nonces: list[str]) -> str:
+    return hashlib.sha256("".join(nonces).encode()).hexdigest()[:12]
+
+
+def last_heads(shard: Shard, keys: list[str]) -> list[tuple[bytes, dict[str, Any]]]:
+    """The id and head of the newest entry in each stream; the head is empty where there is none."""
+
+    def read(client: Any) -> list[Any]:
+        batch = client.pipeline(transaction=False)
+        for key in keys:
+            batch.xrevrange(key, count=1)
+        return list(batch.execute())
+
+    return [
+        (found[0][0], frames.decode(found[0][1].get(frames.FIELD, b"")).head)
+        if found
+        else (b"0", {})
+        for found in shard.call(read)
+    ]
+
+
+def post(shard: Shard, key: str, head: dict[str, Any], patience: float | None = None) -> None:
+    """Replace the entry of a stream that only ever matters by its newest one."""
+
+    def write(client: Any) -> None:
+        batch = client.pipeline(transaction=False)
+        batch.xadd(key, {frames.FIELD: frames.encode_front(head, 0)}, maxlen=1, approximate=False)
+        batch.expire(key, KEY_TTL_SECONDS)
+        batch.execute()
+
+    shard.call(write, patience)
+
+
+def hello_key(shard: Shard, keys: Keys, rank: int) -> str:
+    return Keys(keys.group, keys.attempt).key(Stream(rank), "hello", shard.tag)
+
+
+def meet(
+    shard: Shard, keys: Keys, rank: int, size: int, nonce: str, timeout: float | None
+) -> list[str]:
+    """Every rank's nonce, once all have come."""
+    streams = [hello_key(shard, keys, other) for other in range(size)]
+    began = time.monotonic()
+    posted: dict[str, Any] = {}
+    while True:
+        ids, hellos = zip(*last_heads(shard, streams), strict=True)
+        if posted and hellos[rank].get("nonce", nonce) != nonce:
+            raise MismatchError(f"another process joined group {keys.group!r} as rank {rank} too")
+        view = [
+            nonce if other == rank else hello.get("nonce") for other, hello in enumerate(hellos)
+        ]
+        mine = {"nonce": nonce, "view": view}
+        odd = [other for other, hello in enumerate(hellos) if len(hello.get("view", view)) != size]
+        # A partial view is of use only to show a rank with another size that this hello is fresh.
+        if not posted or not hellos[rank] or (mine != posted and (all(view) or odd)):
+            post(shard, streams[rank], posted := mine)
+        for other in odd:
+            if nonce in (theirs := hellos[other]["view"]):
+                raise MismatchError(
+                    f"rank {rank} joined group {keys.group!r} with size {size}, "
+                    f"but rank {other} with size {len(theirs)}"
+                )
+        others = [other for other in range(size) if other != rank]
+        late = [other for other in others if hellos[other].get("view") != view]
+        if not late and all(view):
+            return [str(seen) for seen in view]
+        if timeout is not None and time.monotonic() - began > timeout:
+            absent = [other for other in late if not view[other]] or late
+            raise GroupTimeoutError(
+                f"{name_ranks(absent)} did not join group {keys.group!r} within {timeout:g} s",
+                absent,
+            )
+        after = {streams[other]: ids[other] for other in others}
+        shard.call(lambda client, after=after: client.xread(after, block=_BLOCK_MILLISECONDS))  # type: ignore[misc]

@@ -1,0 +1,45 @@
+"""Runs a function on every rank of a new group, each in a thread."""
+
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import plait
+from plait.errors import PeerError
+from plait.transport.keys import group_pattern
+from plait.transport.shards import find_shards
+
+
+def new_name():
+    return f"test-{uuid.uuid4().hex}"
+
+
+def keys_of(url, name):
+    keys = []
+    for shard in find_shards(url):
+        keys += shard.call(lambda client: list(client.scan_iter(group_pattern(name), count=1000)))
+        shard.close()
+    return keys
+
+
+def outcomes_of(url, size, body, *, name=None, timeout=60):
+    """What each rank returned or raised. `url` may be a list, with one for each rank."""
+    name = name or new_name()
+    urls = [url] * size if isinstance(url, str) else url
+
+    def run(rank):
+        with plait.join(urls[rank], name, rank=rank, size=size, timeout=timeout) as group:
+            return body(group)
+
+    with ThreadPoolExecutor(size) as pool:
+        ranks = [pool.submit(run, rank) for rank in range(size)]
+    return [rank.exception() or rank.result() for rank in ranks]
+
+
+def run_ranks(url, size, body, *, name=None, timeout=60):
+    """What each rank returned. Raises the first cause of a failure, or if a key is left behind."""
+    name = name or new_name()
+    outcomes = outcomes_of(url, size, body, name=name, timeout=timeout)
+    if errors := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
+        raise min(errors, key=lambda error: isinstance(error, PeerError))
+    assert keys_of(url if isinstance(url, str) else url[0], name) == []
+    return outcomes
