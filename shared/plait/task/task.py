@@ -1,0 +1,139 @@
+"""`Task`: all that an algorithm sees of its job."""
+
+import itertools
+import operator
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import IO, TYPE_CHECKING, Any
+
+import numpy as np
+
+from plait.collective import Group
+from plait.errors import InputError, UsageError
+from plait.task.host import Host
+from plait.task.meetings import Meetings
+from plait.task.results import to_plain
+from plait.task.state import Keeper, State
+
+if TYPE_CHECKING:
+    from plait.federation import FederatedTable
+
+_ARTIFACT_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+
+
+class HandOver(BaseException):
+    """The ranks have checkpointed and stop, because a worker is shutting down.
+
+    It is no `Exception`, so that an algorithm's own handlers let it through.
+    """
+
+
+class Task:
+    """One rank of a job.
+
+    Everything before `steps` is set-up, and runs again on each attempt. Only the state outlives a
+    step; whatever else a step changes is lost in a failure.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        host: Host,
+        data: "FederatedTable | None",
+        seed: int,
+        checkpoint_seconds: float,
+    ) -> None:
+        self.group, self.rank, self.size, self.seed = group, group.rank, group.size, seed
+        self._host, self._data, self._checkpoint_seconds = host, data, checkpoint_seconds
+        self._keeper: Keeper | None = None
+        self._has_steps = False
+        self._step = 0
+        self.rng = np.random.Generator(self._bits())
+        """Random numbers, seeded afresh by (seed, rank, step) for set-up and for each step."""
+
+    @property
+    def data(self) -> "FederatedTable":
+        """The job's dataset. Nothing is read until it is used."""
+        if self._data is None:
+            raise InputError("this algorithm reads data, so the job needs a `dataset`")
+        return self._data
+
+    def _bits(self) -> np.random.PCG64:
+        entropy = np.random.SeedSequence(self.seed % 2**128, spawn_key=(self.rank, self._step))
+        return np.random.PCG64(entropy)
+
+    def state(self, **fields: Any) -> State:
+        """The values that survive a failure, with what they are at the start.
+
+        After a failure, plain values come back here. Objects with `state_dict` and
+        `load_state_dict` come back when the steps begin, and so does anything changed in between.
+        """
+        if self._keeper is not None:
+            raise UsageError("task.state() is called once; make phases fields of the one state")
+        if self._has_steps:
+            raise UsageError("task.state() must come before task.steps()")
+        self._keeper = Keeper(fields)
+        self._restore(self._keeper)
+        return self._keeper.state
+
+    def _restore(self, keeper: Keeper) -> int:
+        if (checkpoint := self._host.read_checkpoint()) is None:
+            return 0
+        with checkpoint as source:
+            return keeper.restore(source)
+
+    def steps(self, count: int | None = None) -> Iterator[int]:
+        """Count from 0 up to `count`, or until all ranks break off, with checkpoints between steps.
+
+        After a failure it goes on from the last checkpoint.
+        """
+        if self._has_steps:
+            raise UsageError("task.steps() is called once; make phases fields of the state")
+        self._has_steps = True
+        return self._loop(self._keeper or Keeper({}), count and operator.index(count))
+
+    def _loop(self, keeper: Keeper, count: int | None) -> Iterator[int]:
+        keeper.anchor_loop()
+        start = self._restore(keeper)
+        meetings = Meetings(self.group, self._checkpoint_seconds, start)
+        # No checkpoint follows the last step, so what comes after the loop may use its variables.
+        for step in itertools.count(start) if count is None else range(start, count):
+            if step == meetings.next_step:
+                decision = meetings.hold(step, self._host.is_stopping())
+                if decision.checkpoint:
+                    snapshot = keeper.snapshot()
+                    with self._host.write_checkpoint(step) as sink:
+                        keeper.save(sink, step, snapshot)
+                    del snapshot
+                    meetings.saved()
+                if decision.stop:
+                    self.group.meet("a handover")
+                    raise HandOver
+            self._step = step + 1
+            # In place, for an algorithm that took hold of the generator during set-up.
+            self.rng.bit_generator.state = self._bits().state
+            yield step
+            self._host.report(self._step, {})
+
+    def report(self, **metrics: float) -> None:
+        """Show numbers, such as a loss, with the job's progress."""
+        try:
+            numbers = {name: float(value) for name, value in metrics.items()}
+        except (TypeError, ValueError):
+            raise UsageError(f"task.report() takes single numbers: {', '.join(metrics)}") from None
+        self._host.report(self._step, numbers)
+
+    def artifact(self, name: str) -> AbstractContextManager[IO[bytes]]:
+        """A binary writer for a file that is kept with the job, whole or not at all."""
+        if not _ARTIFACT_NAME.fullmatch(name):
+            raise UsageError(f"{name!r} is no artifact name; use letters, digits, '.', '_' and '-'")
+        return self._host.write_artifact(name)
+
+    def record(self, kind: str, name: str, document: Mapping[str, Any]) -> None:
+        """Keep a small document with the job while it runs."""
+        self._host.record(kind, name, to_plain(document))
+
+    def input(self, name: str, job: str | None = None) -> AbstractContextManager[IO[bytes]]:
+        """A reader for an uploaded file or, with `job`, for an artifact of that job."""
+        return self._host.read_input(name, job)
