@@ -1,0 +1,53 @@
+"""Runs the benchmarks one after another and prints one table.
+
+A benchmark is a module here with a function `figures()` that yields `Figure`s.
+"""
+
+import argparse
+import sys
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks.figures import Figure
+
+_VERDICTS = {True: "met", False: "MISSED", None: ""}
+
+
+def _available() -> list[str]:
+    modules = sorted(Path(__file__).parent.glob("[a-z]*.py"))
+    return [module.stem for module in modules if "\ndef figures(" in module.read_text()]
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
+
+
+def _row(figure: Figure) -> str:
+    peer = ratio = ""
+    if figure.peer is not None:
+        theirs = "missing" if figure.theirs is None else f"{_number(figure.theirs)} {figure.unit}"
+        peer = f"{figure.peer}: {theirs}"
+        ratio = "" if figure.judged is None else _number(figure.judged)
+    bounds = (("≤", figure.at_most), ("≥", figure.at_least))
+    target = " ".join(f"{sign} {bound:.3g}" for sign, bound in bounds if bound is not None)
+    ours = f"{_number(figure.ours)} {figure.unit}"
+    return f"| {figure.name} | {ours} | {peer} | {ratio} | {target} {_VERDICTS[figure.is_met]} |"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"all by default: {', '.join(_available())}")
+    names = parser.parse_args().names or _available()
+    if unknown := set(names) - set(_available()):
+        parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
+    print("| benchmark | Plait | peer | ratio | target |\n| --- | --- | --- | --- | --- |")
+    missed = 0
+    for name in names:
+        for figure in import_module(f"benchmarks.{name}").figures():
+            print(_row(figure), flush=True)
+            missed += figure.is_met is False
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,114 @@
+"""A float32 sum in place, beside Gloo, on loopback with one Redis.
+
+The same processes run both in alternating blocks, so drift in the machine hits both alike. A call's
+time is that of the slowest rank, measured from a barrier of the same library.
+"""
+
+import multiprocessing
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import redis
+
+import plait
+from benchmarks.figures import Figure
+from plait.transport.server import LocalRedis
+
+KIB, MIB = 1 << 10, 1 << 20
+_CALLS_A_BLOCK = {4 * KIB: 40, MIB: 20, 64 * MIB: 4}
+_BLOCKS = 4
+_TARGETS = {(2, 64 * MIB): 1.5, (4, 64 * MIB): 2.2}
+
+
+def on_ranks(size: int, body: Callable[..., Any], *arguments: Any) -> list[Any]:
+    """Run `body(rank, size, *arguments)` in a process for each rank."""
+    with ProcessPoolExecutor(size, mp_context=multiprocessing.get_context("spawn")) as pool:
+        ranks = [pool.submit(body, rank, size, *arguments) for rank in range(size)]
+        return [rank.result() for rank in ranks]
+
+
+def _time_calls(rank: int, size: int, url: str, store: str) -> dict[tuple[str, int], list[float]]:
+    times: dict[tuple[str, int], list[float]] = {}
+    with plait.join(url, f"time-{size}", rank=rank, size=size) as group:
+        contenders = {"plait": (group.barrier, lambda x: group.all_reduce(x, out=x))}
+        if find_spec("torch"):
+            import torch
+            import torch.distributed as dist
+
+            torch.set_num_threads(1)
+            dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
+            contenders["gloo"] = (dist.barrier, lambda x: dist.all_reduce(torch.from_numpy(x)))
+        for nbytes, calls in _CALLS_A_BLOCK.items():
+            x = np.empty(nbytes // 4, np.float32)
+            for _ in range(_BLOCKS):
+                for name, (barrier, reduce) in contenders.items():
+                    for call in range(calls + 1):
+                        x.fill(rank + 1)
+                        barrier()
+                        began = time.perf_counter()
+                        reduce(x)
+                        if call:  # a block's first call warms up
+                            times.setdefault((name, nbytes), []).append(time.perf_counter() - began)
+                    assert (x == size * (size + 1) / 2).all()
+        if "gloo" in contenders:
+            dist.destroy_process_group()
+    return times
+
+
+def peak_memory(pid: int | str = "self") -> int:
+    """A process's highest resident size so far, in bytes."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.split("VmHWM:")[1].split()[0]) * KIB
+
+
+def _added_memory(rank: int, size: int, url: str) -> int:
+    with plait.join(url, "memory", rank=rank, size=size) as group:
+        x = np.full(512 * MIB // 4, rank + 1, np.float32)
+        before = peak_memory()
+        group.all_reduce(x, out=x)
+        added = peak_memory() - before
+        assert x.min() == x.max() == size * (size + 1) / 2
+        return added
+
+
+def _speed(size: int) -> Iterator[Figure]:
+    with LocalRedis() as server, tempfile.TemporaryDirectory() as folder:
+        ranks = on_ranks(size, _time_calls, server.url, f"{folder}/store")
+    median = {
+        key: 1e3 * float(np.median(np.max([times[key] for times in ranks], axis=0)))
+        for key in ranks[0]
+    }
+    for nbytes in _CALLS_A_BLOCK:
+        amount = f"{nbytes // MIB} MiB" if nbytes >= MIB else f"{nbytes // KIB} KiB"
+        yield Figure(
+            f"all-reduce, {size} workers, {amount}",
+            median["plait", nbytes],
+            "ms",
+            "Gloo",
+            median.get(("gloo", nbytes)),
+            at_most=_TARGETS.get((size, nbytes), 1.0),
+        )
+
+
+def _memory(size: int) -> Iterator[Figure]:
+    with LocalRedis() as server, redis.Redis.from_url(server.url) as client:
+        client.ping()
+        before = peak_memory(server.pid)
+        added = max(on_ranks(size, _added_memory, server.url))
+        in_redis = peak_memory(server.pid) - before
+    name = f"all-reduce, {size} workers, 512 MiB in place: memory added to"
+    yield Figure(f"{name} a worker", added / MIB, "MiB", at_most=64)
+    yield Figure(f"{name} Redis", in_redis / MIB, "MiB", at_most=64)
+
+
+def figures() -> Iterator[Figure]:
+    for size in (2, 4):
+        yield from _speed(size)
+    for size in (2, 4):
+        yield from _memory(size)
