@@ -4,33 +4,23 @@ The same processes run both in alternating blocks, so drift in the machine hits 
 time is that of the slowest rank, measured from a barrier of the same library.
 """
 
-import multiprocessing
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from importlib.util import find_spec
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import redis
 
 import plait
 from benchmarks.figures import Figure
+from benchmarks.processes import on_ranks, peak_memory
 from plait.transport.server import LocalRedis
 
 KIB, MIB = 1 << 10, 1 << 20
 _CALLS_A_BLOCK = {4 * KIB: 40, MIB: 20, 64 * MIB: 4}
 _BLOCKS = 4
 _TARGETS = {(2, 64 * MIB): 1.5, (4, 64 * MIB): 2.2}
-
-
-def on_ranks(size: int, body: Callable[..., Any], *arguments: Any) -> list[Any]:
-    """Run `body(rank, size, *arguments)` in a process for each rank."""
-    with ProcessPoolExecutor(size, mp_context=multiprocessing.get_context("spawn")) as pool:
-        ranks = [pool.submit(body, rank, size, *arguments) for rank in range(size)]
-        return [rank.result() for rank in ranks]
 
 
 def _time_calls(rank: int, size: int, url: str, store: str) -> dict[tuple[str, int], list[float]]:
@@ -59,12 +49,6 @@ def _time_calls(rank: int, size: int, url: str, store: str) -> dict[tuple[str, i
         if "gloo" in contenders:
             dist.destroy_process_group()
     return times
-
-
-def peak_memory(pid: int | str = "self") -> int:
-    """A process's highest resident size so far, in bytes."""
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.split("VmHWM:")[1].split()[0]) * KIB
 
 
 def _added_memory(rank: int, size: int, url: str) -> int:
