@@ -114,6 +114,9 @@ def load_policy(name: str | Path) -> Policy:
     if unknown := [rule for rule in rules if rule not in Policy.model_fields]:
         known = ", ".join(Policy.model_fields)
         raise InputError(f"policy file {name}: unknown rule {unknown[0]!r}; known: base, {known}")
+    # An allow-list whose entries were all deleted would otherwise allow everything.
+    if blank := [rule for rule in ("files", "columns") if rules.get(rule, []) is None]:
+        raise InputError(f"policy file {name}: `{blank[0]}` has no value; list some, or drop it")
     try:
         return Policy.model_validate(_NAMED[base].model_dump() | rules)
     except ValidationError as error:
