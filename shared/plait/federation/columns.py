@@ -6,7 +6,6 @@ in one site's file is raised by all, in the same words.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -40,10 +39,15 @@ class Columns:
         self._axis = axis
         self._types: dict[str, ColumnType] = {}
         self._problems: dict[str, str] = {}
+        self._agreed: Roster | None = None
 
-    @cached_property
+    @property
     def _roster(self) -> Roster:
-        return Roster(self._group.all_gather(outline(self._source, self._policy)), self._axis)
+        # Python 3.11's cached_property has one lock for all instances, and ranks may be threads.
+        if self._agreed is None:
+            outlines = self._group.all_gather(outline(self._source, self._policy))
+            self._agreed = Roster(outlines, self._axis)
+        return self._agreed
 
     @property
     def names(self) -> list[str]:
