@@ -1,0 +1,1 @@
+"""One module for each family of commands. A function's docstring is its help."""

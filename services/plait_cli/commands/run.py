@@ -1,0 +1,151 @@
+"""The commands that wait for a job and print its result."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from plait.errors import InputError
+from plait_cli.options import DEFAULT_URL, AsJson, Ca, JobId, Token, Url, connect, flag
+from plait_cli.terminal import plain, say, show, show_json
+
+if TYPE_CHECKING:
+    from plait.api.client import JobHandle
+
+Out = Annotated[
+    Path | None, flag("--out", "Save the job's artifacts here.", metavar="DIR", file_okay=False)
+]
+Detach = Annotated[bool, flag("--detach", "Print the job's id and do not wait.")]
+
+
+def run(
+    job: Annotated[
+        Path,
+        typer.Argument(metavar="JOB", help="A YAML or JSON file.", exists=True, dir_okay=False),
+    ],
+    local: Annotated[
+        bool, flag("--local", "Use a throwaway cluster that reads from the job file's folder.")
+    ] = False,
+    policy: Annotated[
+        str | None,
+        flag("--policy", "With --local: open (the default), guarded or a file.", metavar="POLICY"),
+    ] = None,
+    as_json: AsJson = False,
+    out: Out = None,
+    detach: Detach = False,
+    url: Url = DEFAULT_URL,
+    token: Token = None,
+    ca: Ca = None,
+) -> None:
+    """Submit a job, show its progress and print its result."""
+    if policy is not None and not local:
+        raise typer.BadParameter("needs --local: each site sets its own", param_hint="--policy")
+    if detach and local:
+        raise typer.BadParameter("a --local cluster ends with this command", param_hint="--detach")
+    _prepare(out, detach)
+
+    from plait.spec.job import parse_job
+    from plait_cli.job_file import read_document
+
+    document = read_document(job)
+    spec = parse_job(document)
+    if not local:
+        with connect(url, token, ca) as client:
+            _see_through(client.submit(document), as_json, out, detach)
+        return
+
+    from plait_cli.local import LocalCluster, sites_for
+
+    folder = job.absolute().parent
+    operands = {name: folder / name for name in _operand_names(spec.params)}
+    for path in operands.values():
+        if not path.is_file():
+            raise InputError(f"params name the file {path.name!r}, which is not in {folder}")
+    with LocalCluster(sites_for(spec, folder), policy=policy or "open") as cluster:
+        for name, path in operands.items():
+            cluster.client.put_file(name, path)
+        _finish(cluster.client.submit(document), as_json, out)
+
+
+def resume(
+    job_id: JobId,
+    as_json: AsJson = False,
+    out: Out = None,
+    detach: Detach = False,
+    url: Url = DEFAULT_URL,
+    token: Token = None,
+    ca: Ca = None,
+) -> None:
+    """Go on with a failed or cancelled job from its last checkpoint."""
+    _prepare(out, detach)
+    with connect(url, token, ca) as client:
+        _see_through(client.job(job_id).resume(), as_json, out, detach)
+
+
+def result(
+    job_id: JobId,
+    as_json: AsJson = False,
+    out: Out = None,
+    url: Url = DEFAULT_URL,
+    token: Token = None,
+    ca: Ca = None,
+) -> None:
+    """Print a job's result, once it has ended."""
+    _prepare(out, detach=False)
+    with connect(url, token, ca) as client:
+        _finish(client.job(job_id), as_json, out)
+
+
+def _prepare(out: Path | None, detach: bool) -> None:
+    """Make the folder now, so that a bad one does not come to light after hours of work."""
+    if out is None:
+        return
+    if detach:
+        raise typer.BadParameter("use `plait result ID --out DIR` later", param_hint="--out")
+    out.mkdir(parents=True, exist_ok=True)
+
+
+def _operand_names(value: object) -> Iterator[str]:
+    if isinstance(value, dict) and list(value) == ["file"] and isinstance(value["file"], str):
+        yield value["file"]
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _operand_names(item)
+
+
+def _see_through(handle: "JobHandle", as_json: bool, out: Path | None, detach: bool) -> None:
+    if detach:
+        show(json.dumps({"id": handle.id}) if as_json else handle.id)
+        return
+    try:
+        say(f"job {handle.id}")
+        _finish(handle, as_json, out)
+    except KeyboardInterrupt:
+        say(f"The job goes on. See `plait result {handle.id}` or `plait cancel {handle.id}`.")
+        raise
+
+
+def _finish(handle: "JobHandle", as_json: bool, out: Path | None) -> None:
+    from plait_cli.progress import watch
+    from plait_cli.results import render
+
+    job = watch(handle.follow())
+    for warning in job.warnings:
+        say(f"Warning: {plain(warning)}")
+    if job.error is not None and job.error.traceback:
+        say(job.error.traceback.rstrip())
+    document = handle.result_bytes()
+    if not as_json:
+        show(render(job.algorithm, json.loads(document)))
+    elif sys.stdout.isatty():
+        show_json(json.loads(document))
+    else:
+        # The very bytes whose SHA-256 is in the manifest.
+        sys.stdout.buffer.write(document)
+        sys.stdout.buffer.flush()
+    if out is not None:
+        for artifact in handle.artifacts():
+            say(f"saved {handle.download(artifact.name, out)}")

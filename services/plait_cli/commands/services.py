@@ -1,0 +1,177 @@
+"""The commands that run the services."""
+
+import os
+import shlex
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from plait_cli.logs import LogLevel, start_logging
+from plait_cli.options import DEFAULT_LEASE, DEFAULT_PORT, DEFAULT_URL, Ca, Url, flag
+from plait_cli.terminal import say, show
+
+AdminToken = Annotated[
+    str | None,
+    flag("--admin-token", "By default one is made and kept in the state folder.", metavar="TOKEN"),
+]
+Lease = Annotated[
+    float,
+    flag("--lease", "How long a worker may be silent.", metavar="SECONDS", min=0.1, max=3600),
+]
+Level = Annotated[LogLevel, flag("--log-level", "The least that is logged.", case_sensitive=False)]
+Policy = Annotated[str, flag("--policy", "open, guarded or a policy file.", metavar="POLICY")]
+Port = Annotated[int, flag("--port", "0 takes a free one.", metavar="PORT", min=0, max=65535)]
+Slots = Annotated[
+    int | None,
+    flag("--slots", "Tasks that a worker runs at once; by default, its CPUs.", metavar="N", min=1),
+]
+
+
+def up(
+    sites: Annotated[
+        list[str] | None,
+        flag("--site", "A site and its data folder; by default local=.", metavar="NAME=DIR"),
+    ] = None,
+    state: Annotated[
+        Path | None,
+        flag("--state", "Keep jobs and the token here.", metavar="DIR", file_okay=False),
+    ] = None,
+    port: Port = DEFAULT_PORT,
+    slots: Slots = None,
+    policy: Policy = "open",
+    admin_token: AdminToken = None,
+    log_level: Level = LogLevel.INFO,
+) -> None:
+    """Run a whole cluster on this machine, until Ctrl-C."""
+    from plait_cli.local import LocalCluster, Site, cpu_count
+
+    folders = _folders_by_site(sites or ["local=."])
+    cluster = LocalCluster(
+        [Site(name, folder, slots or cpu_count()) for name, folder in folders.items()],
+        policy=policy,
+        port=port,
+        state=state,
+        token=admin_token,
+        log_level=log_level,
+    )
+    with suppress(KeyboardInterrupt), cluster:
+        say(f"Plait is up at {cluster.url}. Ctrl-C stops it. In another terminal:")
+        show(f"export PLAIT_URL={cluster.url} PLAIT_TOKEN={shlex.quote(cluster.token)}")
+        cluster.wait()
+
+
+def coordinator(
+    state: Annotated[
+        Path, flag("--state", "Where jobs and artifacts are kept.", metavar="DIR", file_okay=False)
+    ],
+    redis_url: Annotated[str, flag("--redis-url", "Redis's address.", metavar="URL")],
+    host: Annotated[str, flag("--host", "The address to listen on.", metavar="HOST")] = "127.0.0.1",
+    port: Port = DEFAULT_PORT,
+    lease: Lease = DEFAULT_LEASE,
+    database_url: Annotated[
+        str | None, flag("--database-url", "By default SQLite, in the state folder.", metavar="URL")
+    ] = None,
+    admin_token: AdminToken = None,
+    tls_cert: Annotated[
+        Path | None,
+        flag("--tls-cert", "Serve HTTPS with this certificate.", metavar="FILE", exists=True),
+    ] = None,
+    tls_key: Annotated[
+        Path | None, flag("--tls-key", "The certificate's key.", metavar="FILE", exists=True)
+    ] = None,
+    public_url: Annotated[
+        str | None, flag("--public-url", "The coordinator's address for sites.", metavar="URL")
+    ] = None,
+    public_redis_url: Annotated[
+        str | None, flag("--public-redis-url", "Redis's address for sites.", metavar="URL")
+    ] = None,
+    log_level: Level = LogLevel.INFO,
+) -> None:
+    """Run the coordinator, which takes jobs and hands out their tasks."""
+    if (tls_cert is None) != (tls_key is None):
+        raise typer.BadParameter("give both or neither", param_hint="--tls-cert/--tls-key")
+    from plait_coordinator.server import serve
+
+    from plait_coordinator.settings import Settings
+
+    start_logging("coordinator", log_level)
+    settings = Settings(
+        state=state,
+        redis_url=redis_url,
+        host=host,
+        port=port,
+        lease=lease,
+        database_url=database_url,
+        admin_token=admin_token,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        public_url=public_url,
+        public_redis_url=public_redis_url,
+    )
+    serve(settings)
+
+
+def worker(
+    site: Annotated[str, flag("--site", "The site's name.", metavar="NAME")],
+    data: Annotated[
+        Path,
+        flag(
+            "--data", "The one folder that jobs read.", metavar="DIR", exists=True, file_okay=False
+        ),
+    ],
+    token: Annotated[str, flag("--token", "The site's token, or the admin's.", metavar="TOKEN")],
+    slots: Slots = None,
+    policy: Policy = "guarded",
+    url: Url = DEFAULT_URL,
+    ca: Ca = None,
+    redis_url: Annotated[
+        str | None, flag("--redis-url", "By default the coordinator tells it.", metavar="URL")
+    ] = None,
+    log_level: Level = LogLevel.INFO,
+) -> None:
+    """Run a worker, which runs tasks on a site's data."""
+    from plait_worker.service import serve
+    from plait_worker.settings import Settings
+
+    from plait_cli.local import cpu_count
+
+    start_logging(f"worker {site}", log_level)
+    settings = Settings(
+        url=url,
+        token=token,
+        site=site,
+        data=data,
+        slots=slots or cpu_count(),
+        policy=policy,
+        redis_url=redis_url,
+        ca=ca,
+    )
+    serve(settings)
+
+
+def token(
+    state: Annotated[Path, flag("--state", "The coordinator's state folder.", metavar="DIR")],
+    admin_token: AdminToken = None,
+) -> None:
+    """Print the coordinator's admin token."""
+    from plait_coordinator import settings
+
+    show(settings.admin_token(state, admin_token, create=False))
+
+
+def _folders_by_site(pairs: list[str]) -> dict[str, Path]:
+    folders: dict[str, Path] = {}
+    for pair in pairs:
+        name, _, path = pair.partition("=")
+        # A shell leaves the ~ in `NAME=~/data` alone.
+        folder = Path(os.path.expanduser(path))  # noqa: PTH111
+        if not name or not path:
+            raise typer.BadParameter(f"{pair!r} is not NAME=DIR", param_hint="--site")
+        if name in folders:
+            raise typer.BadParameter(f"{name!r} is given twice", param_hint="--site")
+        if not folder.is_dir():
+            raise typer.BadParameter(f"{path!r} is not a folder", param_hint="--site")
+        folders[name] = folder.absolute()
+    return folders
