@@ -4,7 +4,11 @@ PYTHON ?= python3
 UV ?= $(or $(shell command -v uv),.venv-uv/bin/uv)
 TORCH_VERSION := 2.13
 PYTEST := .venv/bin/pytest -n 2 --dist loadfile
+INSTALL := $(UV) pip install -q --compile-bytecode
 COMPILE := $(UV) pip compile -q pyproject.toml --universal --python-version 3.11 --no-header --no-annotate
+
+# Without cached bytecode every process compiles Plait anew, and a cluster is many processes.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo test test-all lint bench chaos pins setup setup-torch
 
@@ -49,11 +53,11 @@ setup-torch: .venv-torch/.dev ## Make .venv-torch, which has PyTorch too
 	$(UV) venv -q --python '>=3.11' .venv
 
 .venv/.runtime: pyproject.toml requirements/dev.txt | .venv/pyvenv.cfg $(UV)
-	$(UV) pip install -q --python .venv/bin/python -c requirements/dev.txt -e '.[embedded]'
+	$(INSTALL) --python .venv/bin/python -c requirements/dev.txt -e '.[embedded]'
 	@touch $@
 
 .venv/.dev: pyproject.toml requirements/dev.txt | .venv/pyvenv.cfg $(UV)
-	$(UV) pip install -q --python .venv/bin/python -r requirements/dev.txt -e .
+	$(INSTALL) --python .venv/bin/python -r requirements/dev.txt -e .
 	@touch $@ .venv/.runtime
 
 # conda-forge's CPU build is a tenth of the size of PyPI's, which brings CUDA along.
@@ -63,9 +67,9 @@ ifneq ($(shell command -v micromamba),)
 		python=3.11 pytorch-cpu=$(TORCH_VERSION)
 else
 	$(UV) venv -q --allow-existing --python '>=3.11' .venv-torch
-	$(UV) pip install -q --python .venv-torch/bin/python 'torch==$(TORCH_VERSION).*'
+	$(INSTALL) --python .venv-torch/bin/python 'torch==$(TORCH_VERSION).*'
 endif
 
 .venv-torch/.dev: pyproject.toml requirements/dev.txt | .venv-torch/bin/torchrun $(UV)
-	$(UV) pip install -q --python .venv-torch/bin/python -r requirements/dev.txt -e .
+	$(INSTALL) --python .venv-torch/bin/python -r requirements/dev.txt -e .
 	@touch $@

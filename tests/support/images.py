@@ -6,13 +6,18 @@ both ready ahead of a test run.
 """
 
 import fcntl
+import hashlib
 import os
 import shutil
 import subprocess
 import tempfile
+import venv
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+from packaging.requirements import Requirement
 
 
 @dataclass(frozen=True)
@@ -24,10 +29,7 @@ class BaseImage:
 
     def resolve(self):
         """The name under which the engine has this image, once it has been pulled or built."""
-        # Test processes run side by side, and only one of them should do the building.
-        lock_name = f"{self.stand_in.replace(':', '-')}-{os.getuid()}.lock"
-        with Path(tempfile.gettempdir(), lock_name).open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with _alone(self.stand_in):
             for name in (self.official, self.stand_in):
                 if _docker_succeeds("image", "inspect", name):
                     return name
@@ -72,6 +74,47 @@ REDIS = BaseImage(
 )
 
 
+def python_for_builds():
+    """A Python image in which `pip install` finds what Plait's Dockerfile asks for."""
+    base = PYTHON.resolve()
+    if base == PYTHON.official:
+        return base
+    # A machine that cannot pull may not let containers reach an index either, so this image
+    # holds the wheels. Its tag follows the pins.
+    pins = _pins_for_stand_in()
+    name = f"plait-stand-in-wheels:{hashlib.sha256(' '.join(pins).encode()).hexdigest()[:12]}"
+    with _alone("plait-stand-in-wheels"), tempfile.TemporaryDirectory() as folder:
+        if _docker_succeeds("image", "inspect", name):
+            return name
+        venv.create(f"{folder}/venv", with_pip=True)
+        download = [f"{folder}/venv/bin/pip", "download", "-q", "-d", f"{folder}/image/wheels"]
+        download += ["--only-binary=:all:", "--python-version=3.11", "hatchling", *pins]
+        subprocess.run(download, check=True)
+        Path(folder, "image", "Dockerfile").write_text(
+            f"FROM {base}\nCOPY wheels /wheels\nENV PIP_NO_INDEX=1 PIP_FIND_LINKS=/wheels\n"
+        )
+        subprocess.run(["docker", "build", "-q", "-t", name, f"{folder}/image"], check=True)
+    return name
+
+
+def _pins_for_stand_in():
+    debian = {"python_version": "3.11", "python_full_version": "3.11.2", "sys_platform": "linux"}
+    lines = (Path(__file__).parents[2] / "requirements/runtime.txt").read_text().splitlines()
+    return [
+        f"{pin.name}{pin.specifier}"
+        for pin in map(Requirement, lines)
+        if pin.marker is None or pin.marker.evaluate(debian)
+    ]
+
+
+@contextmanager
+def _alone(name):
+    """Test processes run side by side, and only one of them should do the building."""
+    with Path(tempfile.gettempdir(), f"{name}-{os.getuid()}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def engine_answers():
     return shutil.which("docker") is not None and _docker_succeeds("info")
 
@@ -86,4 +129,5 @@ def _docker_succeeds(*arguments, timeout=30):
 
 if __name__ == "__main__":
     with ThreadPoolExecutor() as pool:
-        print(*pool.map(BaseImage.resolve, (PYTHON, REDIS)), sep="\n")
+        for image in [pool.submit(python_for_builds), pool.submit(REDIS.resolve)]:
+            print(image.result())
