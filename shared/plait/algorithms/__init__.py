@@ -1,0 +1,1 @@
+"""The built-in algorithms. They use only what a user's algorithm can, and are found likewise."""

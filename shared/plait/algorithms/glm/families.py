@@ -1,0 +1,189 @@
+"""The families and links of generalised linear models.
+
+A link gives the mean, its complement 1 - mean and its slope, each to full relative precision, so
+that rows far out in a tail keep a true, tiny weight. Tails are cut only where they would underflow.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import gammaln, logit, ndtr, ndtri, xlogy
+
+Floats = NDArray[np.float64]
+FamilyName = Literal["gaussian", "binomial", "poisson", "gamma"]
+LinkName = Literal["identity", "log", "logit", "probit", "cloglog", "inverse", "sqrt"]
+
+
+@dataclass(frozen=True)
+class Link:
+    forward: Callable[[Any], Any]
+    inverse: Callable[[Floats], tuple[Floats, Floats, Floats]]
+
+    def mean(self, eta: Floats) -> Floats:
+        return self.inverse(eta)[0]
+
+
+def _logit(eta: Floats) -> tuple[Floats, Floats, Floats]:
+    odds = np.exp(np.clip(eta, -300, 300))
+    rest = 1 / (1 + odds)
+    mean = odds * rest
+    return mean, rest, mean * rest
+
+
+def _probit(eta: Floats) -> tuple[Floats, Floats, Floats]:
+    eta = np.clip(eta, -25, 25)
+    return ndtr(eta), ndtr(-eta), np.exp(-(eta**2) / 2) / np.sqrt(2 * np.pi)
+
+
+def _cloglog(eta: Floats) -> tuple[Floats, Floats, Floats]:
+    hazard = np.exp(np.clip(eta, -300, 5.7))
+    rest = np.exp(-hazard)
+    return -np.expm1(-hazard), rest, hazard * rest
+
+
+def _log(eta: Floats) -> tuple[Floats, Floats, Floats]:
+    mean = np.exp(np.maximum(eta, -300))
+    return mean, -np.expm1(eta), mean
+
+
+def _sqrt(eta: Floats) -> tuple[Floats, Floats, Floats]:
+    mean = np.where(eta > 0, eta**2, np.nan)
+    return mean, 1 - mean, 2 * eta
+
+
+LINKS: dict[LinkName, Link] = {
+    "identity": Link(np.positive, lambda eta: (eta, 1 - eta, np.ones_like(eta))),
+    "log": Link(np.log, _log),
+    "logit": Link(logit, _logit),
+    "probit": Link(ndtri, _probit),
+    "cloglog": Link(lambda mean: np.log(-np.log1p(-mean)), _cloglog),
+    "inverse": Link(np.reciprocal, lambda eta: (1 / eta, 1 - 1 / eta, -(eta**-2))),
+    "sqrt": Link(np.sqrt, _sqrt),
+}
+
+
+class Family:
+    """The gaussian family, which the others adapt. The first of `links` is the default."""
+
+    links: tuple[LinkName, ...] = ("identity", "log", "inverse")
+    has_dispersion = True
+    support = "a number"
+
+    def allows(self, y: Floats) -> NDArray[np.bool_]:
+        return np.isfinite(y)
+
+    def start(self, y: Floats, average: float) -> Floats:
+        """Means to begin from, which every link of the family can take."""
+        return np.where(y * average > 0, y, average)
+
+    def spread(self, mean: Floats, rest: Floats) -> Floats:
+        """The root of the variance function. It is not positive for an impossible mean."""
+        return np.ones_like(mean)
+
+    def residual(self, y: Floats, mean: Floats, rest: Floats) -> Floats:
+        return y - mean
+
+    def deviance(self, y: Floats, mean: Floats, rest: Floats) -> Floats:
+        return (y - mean) ** 2
+
+    def constant(self, y: Floats, weights: Floats) -> float:
+        """These rows' share of the part of the log-likelihood that no fit changes."""
+        return float(np.log(weights).sum() / 2)
+
+    def log_likelihood(self, deviance: float, rows: int, weight: float) -> float:
+        """The rest of the log-likelihood. `weight` is the sum of the weights."""
+        return float(-rows / 2 * (np.log(2 * np.pi * deviance / rows) + 1))
+
+
+class Binomial(Family):
+    links = ("logit", "probit", "cloglog", "log", "identity")
+    has_dispersion = False
+    support = "between 0 and 1; for an event write a condition such as I(y > 0)"
+
+    def allows(self, y: Floats) -> NDArray[np.bool_]:
+        return (y >= 0) & (y <= 1)
+
+    def start(self, y: Floats, average: float) -> Floats:
+        return (y + 0.5) / 2
+
+    def spread(self, mean: Floats, rest: Floats) -> Floats:
+        return np.sqrt(mean * rest)
+
+    def residual(self, y: Floats, mean: Floats, rest: Floats) -> Floats:
+        return y * rest - (1 - y) * mean
+
+    def deviance(self, y: Floats, mean: Floats, rest: Floats) -> Floats:
+        # Adding 1 where a count is zero keeps its logarithm finite; it is then multiplied by zero.
+        events, others = np.log(y / mean + (y == 0)), np.log((1 - y) / rest + (y == 1))
+        return np.asarray(2 * (y * events + (1 - y) * others))
+
+    def constant(self, y: Floats, weights: Floats) -> float:
+        mixed = (y > 0) & (y < 1)
+        y, trials = y[mixed], weights[mixed]
+        ways = gammaln(trials + 1) - gammaln(trials * y + 1) - gammaln(trials * (1 - y) + 1)
+        return float(np.sum(ways + trials * (xlogy(y, y) + xlogy(1 - y, 1 - y))))
+
+    def log_likelihood(self, deviance: float, rows: int, weight: float) -> float:
+        return -deviance / 2
+
+
+class Poisson(Family):
+    links = ("log", "identity", "sqrt")
+    has_dispersion = False
+    support = "zero or more"
+
+    def allows(self, y: Floats) -> NDArray[np.bool_]:
+        return y >= 0
+
+    def start(self, y: Floats, average: float) -> Floats:
+        return y + 0.1 * (min(average, 1) or 1)
+
+    def spread(self, mean: Floats, rest: Floats) -> Floats:
+        return np.sqrt(mean)
+
+    def deviance(self, y: Floats, mean: Floats, rest: Floats) -> Floats:
+        return 2 * (y * _log_ratio(np.where(y > 0, y, mean), mean) - (y - mean))
+
+    def constant(self, y: Floats, weights: Floats) -> float:
+        return float(weights @ (xlogy(y, y) - y - gammaln(y + 1)))
+
+    def log_likelihood(self, deviance: float, rows: int, weight: float) -> float:
+        return -deviance / 2
+
+
+class Gamma(Family):
+    links = ("inverse", "log", "identity")
+    support = "above zero"
+
+    def allows(self, y: Floats) -> NDArray[np.bool_]:
+        return y > 0
+
+    def spread(self, mean: Floats, rest: Floats) -> Floats:
+        return mean
+
+    def deviance(self, y: Floats, mean: Floats, rest: Floats) -> Floats:
+        return 2 * ((y - mean) / mean - _log_ratio(y, mean))
+
+    def constant(self, y: Floats, weights: Floats) -> float:
+        return float(-weights @ np.log(y))
+
+    def log_likelihood(self, deviance: float, rows: int, weight: float) -> float:
+        shape = np.divide(weight, deviance)
+        return float(weight * (shape * np.log(shape) - shape - gammaln(shape) - 0.5))
+
+
+def _log_ratio(y: Floats, mean: Floats) -> Floats:
+    """log(y / mean), without the rounding of the ratio where it is near 1."""
+    excess = (y - mean) / mean
+    return np.where(excess > -0.5, np.log1p(excess), np.log(y / mean))
+
+
+FAMILIES: dict[FamilyName, Family] = {
+    "gaussian": Family(),
+    "binomial": Binomial(),
+    "poisson": Poisson(),
+    "gamma": Gamma(),
+}

@@ -1,0 +1,146 @@
+"""The `glm` job: agree on the model's matrix, fit it, and report."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from plait.algorithms.glm.families import FAMILIES, LINKS
+from plait.algorithms.glm.fit import Fit
+from plait.algorithms.glm.params import GlmParams
+from plait.algorithms.glm.summary import as_csv, coefficients, term_table, warnings_of
+from plait.algorithms.glm.sums import Problem
+from plait.errors import DataError, InputError
+from plait.federation import DesignMatrix
+from plait.task import Task, algorithm
+
+_NULL_ITERATIONS = 100
+
+
+@algorithm("glm", params=GlmParams)
+def glm(task: Task, params: GlmParams) -> dict[str, Any]:
+    """Fit a generalised linear model from a formula, with standard errors and intervals."""
+    if task.data.axis != "rows":
+        raise InputError("`glm` needs a dataset that is split by rows; for columns see `linear`")
+    table = task.data.where(params.where)
+    design = table.matrix(params.formula, weights=params.weights, offset=params.offset)
+    problem = _pose(task, params, design)
+    state = task.state(fit=Fit(problem, params.max_iter))
+    for _ in task.steps():
+        state.fit.advance()
+        progress = state.fit.progress
+        if np.isfinite(progress.deviance):
+            task.report(deviance=progress.deviance)
+        if progress.outcome:
+            break
+    if state.fit.progress.outcome == "no start":
+        raise DataError(
+            f"no coefficients were found that give every row a possible mean under the "
+            f"{params.chosen_link} link; try another link, or rescale very large numbers"
+        )
+    with np.errstate(all="ignore"):
+        return _report(task, params, design, state.fit)
+
+
+def _pose(task: Task, params: GlmParams, design: DesignMatrix) -> Problem:
+    family, y, response = FAMILIES[params.family], design.label, design.encoding.label
+    assert y is not None
+    assert response is not None
+    if response.levels is not None and (params.family, len(response.levels)) != ("binomial", 2):
+        raise InputError(
+            f"the response {response.name!r} is a factor with {len(response.levels)} level(s); "
+            "only the binomial family takes a factor, and it needs exactly two"
+        )
+    if not design.shape[1]:
+        raise InputError("the formula leaves no term to estimate")
+    if len(faults := np.flatnonzero(~family.allows(y))):
+        place = task.data.columns.place(int(np.flatnonzero(design.kept)[faults[0]]))
+        raise DataError(
+            f"{place}: the {params.family} response {response.name!r} must be {family.support}"
+        )
+    model, intercept = (family, LINKS[params.chosen_link]), design.encoding.intercept
+    return Problem(task.group, model, design.local, y, design.weights, design.offset, intercept)
+
+
+def _report(task: Task, params: GlmParams, design: DesignMatrix, fit: Fit) -> dict[str, Any]:
+    problem, now, family = fit.problem, fit.progress, fit.problem.family
+    null_deviance = _null_deviance(problem, has_offset=design.offset is not None)
+    constant, fractions = task.group.all_reduce(
+        np.array([family.constant(problem.y, problem.weights), _fractions(params, problem)])
+    )
+    is_bounded = params.family != "gaussian" and params.chosen_link in ("identity", "sqrt")
+    is_bounded |= (params.family, params.chosen_link) == ("binomial", "log")
+    at_boundary = is_bounded and problem.touches_boundary(now.beta)
+    if task.rank != 0:
+        return {}
+
+    rank = int(now.kept.sum())
+    df = problem.rows - rank
+    dispersion = (now.pearson / df if df else np.nan) if family.has_dispersion else 1.0
+    is_linear = (params.family, params.chosen_link) == ("gaussian", "identity")
+    estimates, covariance = coefficients(fit, dispersion, is_linear)
+    test_df = df if family.has_dispersion else None
+    terms = term_table(design.names, estimates, covariance, test_df, params)
+    with task.artifact("terms.csv") as sink:
+        sink.write(as_csv(terms))
+
+    warnings = list(warnings_of(fit, design))
+    if at_boundary:
+        warnings.append("a fitted mean lies on the edge of its range, so the errors are unreliable")
+    if fractions:
+        warnings.append(f"some counts are not whole numbers, as a {params.family} model expects")
+    if family.has_dispersion and not df:
+        warnings.append("there are as many parameters as rows, so there are no standard errors")
+    log_likelihood = constant + family.log_likelihood(now.deviance, problem.rows, problem.weight)
+    return {
+        "formula": params.formula,
+        "family": params.family,
+        "link": params.chosen_link,
+        "terms": terms,
+        "test": "t" if family.has_dispersion else "z",
+        "conf_level": params.conf_level,
+        "covariance": covariance,
+        "aliased": [name for name, kept in zip(design.names, now.kept, strict=True) if not kept],
+        "n": problem.rows,
+        "rows_by_site": _by_site(design, "used"),
+        "dropped_by_site": _by_site(design, "incomplete"),
+        "filtered_by_site": _by_site(design, "filtered"),
+        "df_resid": df,
+        "df_null": problem.rows - problem.intercept,
+        "dispersion": dispersion,
+        "deviance": now.deviance,
+        "null_deviance": null_deviance,
+        "pearson_chi2": now.pearson,
+        **({"r_squared": 1 - np.divide(now.deviance, null_deviance)} if is_linear else {}),
+        "log_likelihood": log_likelihood,
+        "aic": 2 * (rank + family.has_dispersion - log_likelihood),
+        "iterations": now.iterations,
+        "converged": now.outcome == "converged",
+        "warnings": warnings,
+        "encoding": design.encoding.model_dump(mode="json", exclude_defaults=True),
+    }
+
+
+def _null_deviance(problem: Problem, has_offset: bool) -> float:
+    null = problem.without_terms()
+    if not (problem.intercept and has_offset):
+        return float(null.measure(null.flat_start(), factor=False).deviance)
+    fit = Fit(null, _NULL_ITERATIONS)
+    while not fit.progress.outcome:
+        fit.advance()
+    return fit.progress.deviance if fit.progress.outcome == "converged" else np.nan
+
+
+def _fractions(params: GlmParams, problem: Problem) -> bool:
+    """Whether a count, of events or of successes, is not a whole number."""
+    y = problem.y
+    if params.family == "binomial":
+        y = np.where(y < 1, y * problem.weights, 1)
+    return not problem.family.has_dispersion and bool(np.any(np.abs(y - np.round(y)) > 1e-3))
+
+
+def _by_site(design: DesignMatrix, what: str) -> dict[str, int]:
+    totals: Counter[str] = Counter()
+    for counts in design.counts:
+        totals[counts.site] += getattr(counts, what)
+    return dict(totals)

@@ -1,0 +1,90 @@
+"""From a finished fit to the table of coefficients and the warnings that go with it."""
+
+import csv
+import io
+from collections.abc import Iterator
+from itertools import compress
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtr, ndtri, stdtr, stdtrit
+
+from plait.algorithms.glm.families import Floats
+from plait.algorithms.glm.fit import Fit
+from plait.algorithms.glm.params import GlmParams
+from plait.federation import DesignMatrix
+
+
+def coefficients(fit: Fit, dispersion: float, is_linear: bool) -> tuple[Floats, Floats]:
+    """The estimates and covariance of the columns as they were before centring; NaN if aliased."""
+    assert fit.factor is not None
+    kept, center, now = fit.progress.kept, fit.problem.center, fit.progress
+    # In a linear model the last step only mends rounding, and the covariance does not depend on it.
+    estimates = now.beta + now.step * is_linear
+    estimates[0] -= center @ estimates
+    root = fit.factor.inverse.copy()
+    root[:1] -= center[kept] @ root
+    covariance = np.full((len(kept), len(kept)), np.nan)
+    covariance[np.ix_(kept, kept)] = dispersion * (root @ root.T)
+    return np.where(kept, estimates, np.nan), covariance
+
+
+def term_table(
+    names: list[str], estimates: Floats, covariance: Floats, df: int | None, params: GlmParams
+) -> list[dict[str, Any]]:
+    """Wald tests and intervals: by Student's t with `df` degrees of freedom, or else normal."""
+    errors, tail = np.sqrt(covariance.diagonal()), (1 - params.conf_level) / 2
+    statistics = estimates / errors
+    reach = -errors * (ndtri(tail) if df is None else stdtrit(df, tail))
+    columns = {
+        "estimate": estimates,
+        "std_error": errors,
+        "statistic": statistics,
+        "p_value": 2 * (ndtr(-abs(statistics)) if df is None else stdtr(df, -abs(statistics))),
+        "conf_low": estimates - reach,
+        "conf_high": estimates + reach,
+    }
+    if params.chosen_link in ("log", "logit"):
+        ratios = {"ratio": "estimate", "ratio_low": "conf_low", "ratio_high": "conf_high"}
+        columns |= {name: np.exp(columns[source]) for name, source in ratios.items()}
+    return [
+        {"term": name}
+        | {key: float(row[at]) if np.isfinite(row[at]) else None for key, row in columns.items()}
+        for at, name in enumerate(names)
+    ]
+
+
+def as_csv(terms: list[dict[str, Any]]) -> bytes:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(terms[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(terms)
+    return text.getvalue().encode()
+
+
+def warnings_of(fit: Fit, design: DesignMatrix) -> Iterator[str]:
+    now, names = fit.progress, design.names
+    if not now.kept.all():
+        aliased = _listed(list(compress(names, ~now.kept)))
+        yield f"aliased, being collinear with earlier terms, and so not estimated: {aliased}"
+    if now.outcome == "separated":
+        step = now.step.copy()
+        step[0] -= fit.problem.center @ step
+        pull = np.abs(step) * now.norms
+        growing = _listed(list(compress(names, pull > 1e-4 * pull.max())))
+        yield (
+            "separation: some rows are predicted perfectly, so no finite estimate exists and the "
+            f"numbers mean nothing for: {growing}"
+        )
+    elif now.outcome == "exhausted":
+        yield f"the fit did not converge in {now.iterations} iterations; see `max_iter`"
+    elif now.outcome == "stuck":
+        yield "the fit did not converge: no step, however short, improves it"
+    for variable, width in ((v, len(v.levels or ())) for v in design.encoding.variables):
+        if width == 1:
+            yield f"{variable.name!r} has only one level in the rows used, so nothing to contrast"
+    yield from design.warnings
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
