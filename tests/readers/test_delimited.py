@@ -69,6 +69,11 @@ def test_given_names_apply_with_or_without_a_header(read, top):
     assert read(top + BODY, names=list(TABLE)) == TABLE
 
 
+def test_thin_rows_at_the_top_of_a_file_without_a_header_are_data(read):
+    table = read("u,,\nv,v,v\nw,x,y\nz,t,s\n", names=["a", "b", "c"])
+    assert table["a"] == ["u", "v", "w", "z"]
+
+
 def test_given_names_follow_a_header_that_has_them_in_another_order(read):
     assert read("b,a\n1,2\n", names=["a", "b"]) == {"b": [1], "a": [2]}
 
@@ -85,6 +90,9 @@ def test_given_names_follow_a_header_that_has_them_in_another_order(read):
         ('a,b\n"x\n\ny",1\n"say ""hi""",2\n', {"a": ["x\n\ny", 'say "hi"'], "b": [1, 2]}),
         ("a,b\nx^2,1\n#3,2\n", {"a": ["x^2", "#3"], "b": [1, 2]}),
         ("a,b,c\nx,,\ny,u,v\nz,w,t\n", {"a": [*"xyz"], "b": [None, *"uw"], "c": [None, *"vt"]}),
+        ("dose\n1,5\nNA\n" + "\n" * 40 + "2\n", {"dose": [1.5, None, 2]}),
+        (",name\nr1,Anna\nr2,Bob\n", {"name": ["Anna", "Bob"]}),
+        ("id,2019,2020\n1,5,6\n", {"id": [1], "2019": [5], "2020": [6]}),
         ("x,X\n1,2\n", {"x": [1], "X": [2]}),
         ("a,b\n", {"a": [], "b": []}),
         ("\n \n", {}),
@@ -101,6 +109,8 @@ def test_small_and_odd_tables_keep_every_row(read, content, expected):
         ('a,b\n1,"1,234"\n', "line 2, column 'b'.*`decimal`", {"decimal": "."}, [1234]),
         ("a;b\n1;1.234\n", "line 2, column 'b'.*`decimal`", {"decimal": ","}, [1234]),
         ("a;b\n1;1,234\n", "line 2, column 'b'.*`decimal`", {"decimal": ","}, [1.234]),
+        ("id,7.5,3\n1,5,6\n", "line 1.*`header`", {"header": True}, [6]),
+        ("f,yes\nm,yes\n", "line 1.*`header`", {"header": False}, ["yes", "yes"]),
         ("a,2019,2020\nx,5,6\n", "line 1.*`header`", {"header": True}, [6]),
         ("a,b\nx,1\ny,2\nTotal,3\n", "line 4.*`skip_footer`", {"skip_footer": 1}, [1, 2]),
         ("a,b\nx,1\ny,2\nTotal,3\n", "line 4.*`skip_footer`", {"skip_footer": 0}, [1, 2, 3]),
@@ -160,3 +170,9 @@ def test_rows_and_their_lines_are_found_across_blocks(rows, quoting, padding):
     found = [tuple(*csv.reader([piece], skipinitialspace=True)) for piece in pieces]
     assert found == [row for row in rows if row]
     assert records.lines.tolist() == lines
+
+
+def test_one_late_cell_settles_the_decimal_mark_of_a_long_file(read):
+    rows = "a;b\n" + "1,234;7\n" * 150_000
+    assert read(rows + "1;0,5\n")["a"][0] == 1.234
+    assert read(rows + "1;0.5\n")["a"][0] == 1234

@@ -87,6 +87,7 @@ def test_libsvm_matches_what_scikit_learn_wrote(tmp_path, zero_based):
         (parquet(a=[1.0, float("inf")]), {}, "row 2, column 'a': an infinite"),
         (npy(np.array([{}], object)), {}, "not a .npy file of numbers"),
         (npy(np.zeros((9, 9)))[:-8], {}, "cut short"),
+        (npy(np.zeros(2)).replace(b"}", b" "), {}, "not a .npy file"),
         (npy(np.zeros((2, 2, 2))), {}, "1 or 2 dimensions"),
         (npy(np.zeros(2, complex)), {}, "real numbers"),
         (npy(np.zeros((2, 2))), {"names": ["a"]}, "1 names for 2 columns"),
@@ -95,7 +96,7 @@ def test_libsvm_matches_what_scikit_learn_wrote(tmp_path, zero_based):
         ("1 1:1\n2:1\n", {"format": "libsvm"}, "line 2: a line must start"),
         ("1 99999999999:1\n", {}, "line 1: an index is past"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_damaged_or_unfit_file_is_refused(read, content, options, message):
     with pytest.raises(DataError, match=message):
@@ -115,6 +116,10 @@ def test_a_damaged_or_unfit_file_is_refused(read, content, options, message):
 def test_tables_in_memory_read_as_the_types_asked_for(table):
     frame = read_table(MemorySource(table, "here"), types={"A": "number", "b": "text"})
     assert frame.to_dict(as_series=False) == {"A": [1, 2.5, None], "b": ["u", None, "v"]}
+
+
+def test_an_empty_libsvm_file_has_no_rows(read):
+    assert read("# nothing yet\n", format="libsvm") == {"label": []}
 
 
 def test_a_sparse_matrix_in_memory_stays_sparse():

@@ -103,6 +103,9 @@ def test_a_fingerprint_changes_with_the_files_and_with_nothing_else(folder):
     (folder / "years/2025.csv").write_text("n,note\n7,h\n")
     seen.append(source(folder, "years").fingerprint())
     os.utime(folder / "years/2025.csv", ns=(1, 1))
+    assert source(folder, "years").fingerprint() == seen[-1]
+    (folder / "years/2025.csv").write_text("n,note\n8,h\n")
+    os.utime(folder / "years/2025.csv", ns=(1, 1))
     seen.append(source(folder, "years").fingerprint())
     assert len(set(seen)) == 4
     one, same, other = (MemorySource({"a": [n]}, "bern").fingerprint() for n in (1, 1, 2))

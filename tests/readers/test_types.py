@@ -69,6 +69,10 @@ def test_missing_markers_apply_by_column_and_numbers_match_by_value(read):
     assert table == {"a": [0, None, -9], "b": [None, 5, None]}
 
 
+def test_a_marker_of_zero_leaves_false_alone(column):
+    assert column(["false", "true"], missing=[0]) == [0, 1]
+
+
 def test_given_markers_replace_the_usual_ones_in_text_only(read):
     assert read("a,b\nNA,NA\nCH,1\n", missing=[]) == {"a": ["NA", "CH"], "b": [None, 1]}
 

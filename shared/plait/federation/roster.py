@@ -13,14 +13,17 @@ from plait.spec.strict import suggest
 
 
 class Outline(TypedDict):
-    """A part without its cells. `hidden` columns are those that the site's policy keeps back."""
+    """A part without its cells.
+
+    The site's policy keeps back the `hidden` columns. Only their cells can type the `untyped` ones.
+    """
 
     site: str
     where: str
     rows: int
     names: list[str]
     hidden: list[str]
-    numeric: list[str]
+    untyped: list[str]
     features: list[int] | None
     named_in_options: list[str]
 
@@ -37,7 +40,7 @@ def outline(source: Source, policy: Policy) -> Outline:
         rows=contents.rows,
         names=contents.names,
         hidden=[name for name in contents.names if not policy.allows_column(name)],
-        numeric=[name for name in contents.names if contents.is_numeric(name)],
+        untyped=[name for name in contents.names if not contents.is_numeric(name)],
         features=None if features is None else [features.start, features.stop],
         named_in_options=contents.named_in_options,
     )
@@ -62,7 +65,7 @@ class Roster:
             for part, span in zip(outlines, spans, strict=True)
         )
         self.spellings = self._names.spellings
-        self._numeric = [{*part["numeric"]} for part in outlines]
+        self._untyped = [{*part["untyped"]} for part in outlines]
         hidden = {self._names.find(name) for part in outlines for name in part["hidden"]}
         self.names = [name for name in self._names.union if name not in hidden]
         self._check_rows()
@@ -92,12 +95,8 @@ class Roster:
 
     def is_numeric(self, name: str) -> bool:
         """Whether every part's format shows a column to hold numbers."""
-        return all(
-            name not in spelling or part["features"] is not None or spelling[name] in numeric
-            for part, spelling, numeric in zip(
-                self.outlines, self.spellings, self._numeric, strict=True
-            )
-        )
+        pairs = zip(self.spellings, self._untyped, strict=True)
+        return not any(spelling.get(name) in untyped for spelling, untyped in pairs)
 
     @staticmethod
     def _hint(name: str, known: list[str]) -> str:

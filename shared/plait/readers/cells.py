@@ -33,6 +33,7 @@ _OTHER_DATE = re.compile(
     r"(\d\d?([./ -])(\d\d?|[A-Za-z]{3})\2\d{4}|\d\d?/\d\d?/\d\d|\d{4}[./]\d\d?[./]\d\d?)( .*)?"
 )
 _EXACT_INTEGERS = 2.0**53
+_CELLS_AT_ONCE = 1 << 20
 
 
 class Kind(IntEnum):
@@ -118,27 +119,31 @@ def parse_text(
     cells do. What is not a plain number is judged in Python, once for each distinct spelling.
     """
     rows = len(columns[0])
-    text = pl.concat(columns, rechunk=False).alias("cell").to_frame()
-    cell = pl.col("cell").str.strip_chars()
-    plain = cell
-    if notation.decimal == ",":
-        plain = pl.when(~cell.str.contains(".", literal=True)).then(cell.str.replace(",", "."))
-    elif notation.decimal is None and notation.point_may_group:
-        plain = pl.when(~cell.str.contains(f"^{_TWO_WAYS}$")).then(cell)
-    parsed = text.select(
-        cell.fill_null(""),
-        value=plain.cast(pl.Float64, strict=False),
-        digits=pl.when(cell.str.contains("^[0-9]+$")).then(cell.str.len_bytes()).otherwise(0),
-        zero=cell.str.starts_with("0").fill_null(False),
-    )
-    values = parsed["value"].to_numpy(writable=True)
-    digits = parsed["digits"].to_numpy()
+    if len(columns) > 1 and rows * len(columns) > _CELLS_AT_ONCE:
+        half = len(columns) // 2
+        first = parse_text(columns[:half], missing[:half], notation)
+        return first + parse_text(columns[half:], missing[half:], notation)
+    cells = pl.concat(columns, rechunk=False).str.strip_chars()
+    values = _plain_numbers(cells, notation)
     kinds = _number_kinds(values)
+
+    whole = np.flatnonzero(kinds == Kind.INTEGER)
+    written = pl.col("cell")
+    length, has_zero = (
+        cells.gather(whole)
+        .to_frame("cell")
+        .select(
+            length=written.str.len_bytes() * written.str.contains("^[0-9]+$"),
+            has_zero=written.str.starts_with("0"),
+        )
+    )
+    digits = np.zeros(len(cells), np.uint32)
+    digits[whole] = length.to_numpy()
     kinds[(digits > 0) & (values >= _EXACT_INTEGERS)] = Kind.LONG
-    kinds[(digits > 1) & parsed["zero"].to_numpy()] = Kind.PADDED
+    kinds[whole[(digits[whole] > 1) & has_zero.to_numpy()]] = Kind.PADDED
 
     odd = np.flatnonzero(np.isnan(values))
-    spellings, which = _distinct(parsed["cell"].gather(odd))
+    spellings, which = _distinct(cells.gather(odd).fill_null(""))
     judged = [judge(spelling, notation) for spelling in spellings]
     kinds[odd] = np.array([kind for kind, _ in judged], np.uint8)[which]
     values[odd] = np.array([value for _, value in judged])[which]
@@ -157,16 +162,28 @@ def parse_text(
     return result
 
 
+def _plain_numbers(cells: pl.Series, notation: Notation) -> NDArray[np.float64]:
+    """The values of the cells that need no closer look, and NaN for the others."""
+    plain = cell = pl.col("cell")
+    if notation.decimal == ",":
+        plain = pl.when(~cell.str.contains(".", literal=True)).then(
+            cell.str.replace(",", ".", literal=True)
+        )
+    elif notation.decimal is None and notation.point_may_group:
+        plain = pl.when(~cell.str.contains(f"^{_TWO_WAYS}$")).then(cell)
+    values = cells.to_frame("cell").select(plain.cast(pl.Float64, strict=False))
+    return values.to_series().to_numpy(writable=True)
+
+
 def parse_typed(column: pl.Series, missing: frozenset[str]) -> Cells:
     """Judge a column that the file holds as numbers or booleans."""
     values = column.cast(pl.Float64).to_numpy(writable=True)
     kinds = _number_kinds(values)
     if column.dtype == pl.Boolean:
         kinds[kinds == Kind.INTEGER] = Kind.BOOLEAN
-    else:
-        if column.dtype.is_integer():
-            kinds[values >= _EXACT_INTEGERS] = Kind.LONG
-        _drop_marked(kinds, values, missing)
+    elif column.dtype.is_integer():
+        kinds[values >= _EXACT_INTEGERS] = Kind.LONG
+    _drop_marked(kinds, values, missing)
     return Cells(kinds, values)
 
 
@@ -217,5 +234,5 @@ def _drop_marked(
     kinds: NDArray[np.uint8], values: NDArray[np.float64], markers: frozenset[str]
 ) -> None:
     if numbers := marked_numbers(markers):
-        gone = np.isin(values, numbers)
+        gone = np.isin(values, numbers) & (kinds != Kind.BOOLEAN)
         kinds[gone], values[gone] = Kind.MISSING, np.nan

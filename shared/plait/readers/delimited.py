@@ -12,6 +12,7 @@ from plait.readers.layout import Layout, detect_layout, offset_of_line
 from plait.readers.names import fold, numbered
 from plait.readers.records import Records, find_records
 from plait.readers.table import Table, name_columns
+from plait.readers.text import blocks
 from plait.spec.read import ReadOptions
 
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe|gesamt|totale|totaal", re.IGNORECASE)
@@ -113,12 +114,12 @@ def _detect_decimal(records: Records, separator: str) -> str | None:
     def holds(number: str, needs: str) -> bool:
         if needs.encode() not in records.data:
             return False
-        edge = f"[{re.escape(records.separator)}\n]"
+        edge = rf"[\x{ord(records.separator):02x}\n]"
         if needs == records.separator:
             pattern = rf'" *[-+]?(?:{number}) *"'
         else:
             pattern = rf'(?:{edge}|\A)[ "]*[-+]?(?:{number})[ "]*{edge}'
-        return re.search(pattern.encode(), records.data) is not None
+        return _search(pattern, records.data)
 
     def shows(mark: str, group: str) -> bool:
         m, g = re.escape(mark), re.escape(group)
@@ -138,3 +139,11 @@ def _detect_decimal(records: Records, separator: str) -> str | None:
     if point:
         return "."
     return "," if separator == ";" or not holds(r"\d+\.\d{3}", ".") else None
+
+
+def _search(pattern: str, data: bytes) -> bool:
+    """Polars' engine is slower to start than Python's, and far faster on the way."""
+    if len(data) < 1 << 16:
+        return re.search(pattern.encode(), data) is not None
+    pattern = pattern.replace(r"\d", "[0-9]")
+    return any(pl.Series([block.decode()]).str.contains(pattern)[0] for _, block in blocks(data))

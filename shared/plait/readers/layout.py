@@ -17,6 +17,7 @@ _SAMPLE_ROWS = 60
 _JUDGED_COLUMNS = 100
 _SEPARATORS = "\t;|,"  # A tie goes to the earlier, since commas may be decimal marks.
 _NUMBERS = {Kind.INTEGER, Kind.FRACTION, Kind.AMBIGUOUS, Kind.BOOLEAN}
+_YEARS = frozenset(range(1900, 2100))
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
 
@@ -116,9 +117,8 @@ def _usual_width(rows: list[_Row]) -> int:
 
 def _detect_separator(lines: list[str], options: ReadOptions) -> str:
     text = "".join(lines)
-    # One column with decimal commas would otherwise pass for a title over two columns.
-    if re.fullmatch(r"[^,;|\t\n]*[^\W\d][^,;|\t\n]*\n(\s*([-+]?\d+(,\d+)?)?\n)*", text[:2000]):
-        return ";" if "," in text else ","
+    if len(options.names or []) < 2 and _is_one_column_with_commas(lines):
+        return ";"
     scores = {}
     for separator in filter(text.__contains__, _SEPARATORS):
         if separator == options.decimal and '"' not in text:
@@ -133,6 +133,15 @@ def _detect_separator(lines: list[str], options: ReadOptions) -> str:
     if is_even and any(map(_is_number, rows[-1].cells)):
         return " "
     return ";" if options.decimal == "," else ","
+
+
+def _is_one_column_with_commas(lines: list[str]) -> bool:
+    """A name over numbers with decimal commas would otherwise pass for a title over two columns."""
+    name, *cells = [line.strip() for line in lines if line.strip()] or [""]
+    if judge(name, Notation())[0] != Kind.WORD or re.search("[,;|\t]", name):
+        return False
+    divided = [cell for cell in cells if re.search("[,;|\t]", cell)]
+    return bool(divided) and all(re.fullmatch(r"[-+]?\d+,\d+", cell) for cell in divided)
 
 
 def _is_number(cell: str) -> bool:
@@ -161,21 +170,33 @@ def _count_titles(rows: list[_Row], options: ReadOptions) -> int:
         is_thin = is_lone or 2 * len(row.filled) <= used or len(set(row.filled)) < len(row.filled)
         if _is_number(row.filled[0]) or not (is_narrow or is_comment or is_thin):
             break
+        if not row.cells[0] and len(set(row.filled)) == len(row.cells) - 1 >= used - 1:
+            break  # A header over a row index lacks its first name.
         if notes == at and (is_comment or (is_narrow and is_lone)):
             notes += 1
-        if options.header is not False and _names_all(following, rows[at + 2 :], used, at == 0):
+        if options.header is not False and _names_all(following, rows[at + 2 :], used, options):
             return at + 1
     return notes
 
 
-def _names_all(row: _Row, below: list[_Row], used: int, is_second: bool) -> bool:
+def _names_all(row: _Row, below: list[_Row], used: int, options: ReadOptions) -> bool:
     """Whether a row below a title is plainly the header."""
     names = row.filled
     if len(set(names)) < len(names) or len(names) < max(used - (not row.cells[0]), 2):
         return False
     if any(map(_is_number, names[:_JUDGED_COLUMNS])):
         return False
-    return _heads_numbers(row, below) or not (is_second and _recurs(row, below))
+    if options.names is not None and options.header is None:
+        return _stands_for(options.names, row, below)
+    return _heads_numbers(row, below) or not _recurs(row, below)
+
+
+def _stands_for(names: list[str], row: _Row, below: list[_Row]) -> bool:
+    """Whether a row is a header that the given names repeat or replace."""
+    if 2 * len({*map(fold, row.filled)} & {*map(fold, names)}) > len(names):
+        return True
+    words = [judge(cell, Notation(None))[0] == Kind.WORD for cell in row.filled]
+    return all(words) and len(words) > 1 and _heads_numbers(row, below)
 
 
 def _recurs(row: _Row, below: list[_Row]) -> bool:
@@ -190,26 +211,24 @@ def _recurs(row: _Row, below: list[_Row]) -> bool:
 
 def _is_header(rows: list[_Row], options: ReadOptions, where: str) -> bool:
     first, below = rows[0], rows[1:]
-    numbers = [cell for cell in first.cells[:_JUDGED_COLUMNS] if _is_number(cell)]
     if options.names is not None:
-        matches = {*map(fold, first.filled)} & {*map(fold, options.names)}
-        if 2 * len(matches) > len(options.names):
-            return True
-        words = [judge(cell, Notation(None))[0] == Kind.WORD for cell in first.filled]
-        return all(words) and len(words) > 1 and _heads_numbers(first, below)
+        return _stands_for(options.names, first, below)
+    cells = first.filled[:_JUDGED_COLUMNS]
+    numbers = list(filter(_is_number, cells))
+    rising = _rising_integers(numbers)
     if _heads_numbers(first, below):
-        return True
-    if not numbers and not _recurs(first, below):
-        return True
-    if not numbers or _counts_up(numbers):
-        raise DataError(f"{where}: this may be the header or a row of data; set `header`")
-    return False
-
-
-def _counts_up(cells: list[str]) -> bool:
-    """Whether numbers are 0, 1, 2 or rising years, which often name columns."""
-    if len(cells) < 2 or not all(re.fullmatch("[0-9]{1,4}", cell) for cell in cells):
+        if rising or 2 * len(numbers) < len(cells):
+            return True
+    elif not numbers:
+        if not _recurs(first, below):
+            return True
+    elif len(rising) < 2 or not (rising == [*range(len(rising))] or {*rising} <= _YEARS):
         return False
-    numbers = [int(cell) for cell in cells]
-    are_years = all(1900 <= a < b <= 2100 for a, b in pairwise(numbers))
-    return are_years or numbers == list(range(len(numbers)))
+    raise DataError(f"{where}: this may be the header or a row of data; set `header`")
+
+
+def _rising_integers(cells: list[str]) -> list[int]:
+    """The cells' values, if they rise as the numbers do that name columns."""
+    numbers = [int(cell) for cell in cells if re.fullmatch("[0-9]{1,4}", cell)]
+    is_rising = len(numbers) == len(cells) and all(a < b for a, b in pairwise(numbers))
+    return numbers if is_rising else []

@@ -3,8 +3,10 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
@@ -78,9 +80,11 @@ class FileSource(Source):
         return [file.name for file in self._files]
 
     def fingerprint(self) -> str:
-        """A digest of the part and of its files' names, sizes and times of change."""
-        files = find_files(self.folder, self.part)
-        stamps = [(file.name, (s := file.path.stat()).st_size, s.st_mtime_ns) for file in files]
+        """A digest of the part and of its files' names and bytes, so equal for equal copies."""
+        stamps = []
+        for file in find_files(self.folder, self.part):
+            with _reading(file.path, locate(self.site, file.name)) as stream:
+                stamps.append((file.name, hashlib.file_digest(stream, "sha256").hexdigest()))
         described = json.dumps([self.part.model_dump(exclude_none=True), stamps], sort_keys=True)
         return hashlib.sha256(described.encode()).hexdigest()
 
@@ -176,11 +180,17 @@ def _open_file(path: Path, options: ReadOptions, where: str) -> Table:
 
 def _binary_format(path: Path, where: str) -> Format | None:
     """A file is known by its first bytes, whatever its name."""
-    try:
-        with path.open("rb") as file:
-            head = file.read(6)
-    except OSError as error:
-        raise DataError(f"{where}: {error.strerror}") from None
+    with _reading(path, where) as file:
+        head = file.read(6)
     if head.startswith(b"PAR1") or (head and path.suffix.lower() == ".parquet"):
         return "parquet"
     return "npy" if head == b"\x93NUMPY" else None
+
+
+@contextmanager
+def _reading(path: Path, where: str) -> Iterator[BufferedReader]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise DataError(f"{where}: {error.strerror}") from None

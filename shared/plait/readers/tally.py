@@ -10,6 +10,8 @@ from plait.errors import DataError
 from plait.readers.cells import Kind
 from plait.spec.read import ColumnType
 
+INFINITE = "an infinite number; mend it, or list it under `missing`"
+
 _NUMBERS = (Kind.INTEGER, Kind.FRACTION, Kind.PADDED, Kind.LONG, Kind.AMBIGUOUS)
 _WORDS = (Kind.WORD, Kind.ISO_DATE, Kind.OTHER_DATE)
 _NOT_NUMBERS = (*_WORDS, Kind.PLACEHOLDER)
@@ -60,16 +62,17 @@ def _infer(name: str, tallies: Sequence[Tally]) -> ColumnType:
         return "text"
     if _count(tallies, [Kind.LONG]) and not _count(tallies, [Kind.FRACTION]):
         return "text"
-    if numbers >= words:
-        return "number"
-    if numeric := [tally for tally in tallies if _is_all_numbers(tally)]:
-        reason = f"numbers here and words in another file; recode them, or set {as_text}"
+    numeric = [tally for tally in tallies if _is_all(tally, _NUMBERS, rather_than=_WORDS)]
+    worded = [tally for tally in tallies if _is_all(tally, _WORDS, rather_than=_NUMBERS)]
+    if numeric and (worded or words > numbers):
+        elsewhere = _first(worded or tallies, _WORDS)
+        reason = f"numbers here, but words or dates at {elsewhere}; recode them, or set {as_text}"
         _refuse(name, numeric, _NUMBERS, reason)
-    return "text"
+    return "number" if numbers >= words else "text"
 
 
-def _is_all_numbers(tally: Tally) -> bool:
-    return _count([tally], _NUMBERS) >= _FEWEST_FOR_A_HABIT and not _count([tally], _WORDS)
+def _is_all(tally: Tally, kinds: Sequence[Kind], rather_than: Sequence[Kind]) -> bool:
+    return _count([tally], kinds) >= _FEWEST_FOR_A_HABIT and not _count([tally], rather_than)
 
 
 def _is_padded_by_accident(tallies: Sequence[Tally]) -> bool:
@@ -98,15 +101,13 @@ def _check_numbers(name: str, tallies: Sequence[Tally]) -> None:
         _refuse(name, tallies, [Kind.INFINITE], INFINITE)
 
 
-INFINITE = "an infinite number; mend it, or list it under `missing`"
-
-
 def _count(tallies: Sequence[Tally], kinds: Iterable[Kind]) -> int:
     return sum(tally["counts"][kind] for kind in kinds for tally in tallies)
 
 
+def _first(tallies: Sequence[Tally], kinds: Sequence[Kind]) -> str:
+    return next(place for tally in tallies for kind in kinds if (place := tally["first"][kind]))
+
+
 def _refuse(name: str, tallies: Sequence[Tally], kinds: Sequence[Kind], reason: str) -> NoReturn:
-    place = next(
-        tally["first"][kind] for tally in tallies for kind in kinds if tally["first"][kind]
-    )
-    raise DataError(f"{place}, column {name!r}: {reason}")
+    raise DataError(f"{_first(tallies, kinds)}, column {name!r}: {reason}")

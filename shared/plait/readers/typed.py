@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any, TypeVar
 
 import numpy as np
@@ -104,6 +105,6 @@ def open_npy(path: Path, names: list[str] | None, where: str) -> ArrayTable:
     """A .npy file, mapped into memory. One that holds pickled objects is refused."""
     try:
         array = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, OSError, EOFError, SyntaxError):
+    except (ValueError, OSError, EOFError, SyntaxError, TokenError):
         raise DataError(f"{where}: not a .npy file of numbers, or cut short") from None
     return ArrayTable(np.asarray(array), names, where)
