@@ -110,10 +110,10 @@ def _private_redis() -> str:
 
 
 def _source(part: Any, site: str, read: Mapping[str, Any] | None) -> Source:
-    if not isinstance(part, str | os.PathLike):
-        return MemorySource(part, site)
-    path = Path(part).absolute()
     options = ReadOptions.model_validate(dict(read or {}))
+    if not isinstance(part, str | os.PathLike):
+        return MemorySource(part, site, options)
+    path = Path(part).absolute()
     return FileSource(path.parent, Part(site=site, path=path.name, read=options))
 
 

@@ -11,13 +11,12 @@ from typing import Any, Self, TypeVar, overload
 from numpy.typing import ArrayLike, NDArray
 
 from plait.collective import all_reduce, exchange
+from plait.collective.channels import Channels
 from plait.collective.exchange import NOTHING, Parcel
-from plait.collective.membership import Membership, Watch
+from plait.collective.membership import Membership
 from plait.collective.rounds import Rounds
-from plait.errors import InputError, MismatchError, UsageError
+from plait.errors import InputError, MismatchError
 from plait.transport.keys import Keys
-from plait.transport.reader import StreamReader
-from plait.transport.writer import StreamWriter
 
 T = TypeVar("T")
 Checked = TypeVar("Checked")
@@ -67,25 +66,21 @@ class Group:
 
     def __init__(self, membership: Membership) -> None:
         self.name, self.rank, self.size = membership.keys.group, membership.rank, membership.size
-        self._membership = membership
-        self._writers: list[StreamWriter] = []
-        self._watches: list[Watch] = []
-        self._resources = ExitStack()
+        self.channels = Channels(membership)
         self._lock = threading.Lock()
-        self._failure: BaseException | None = None
-        self._is_closed = False
-        writer = self._open_writer("collective")
-        self._rounds = Rounds(self.rank, self.size, writer, self._open_reader("collective", writer))
+        writer = self.channels.writer("collective")
+        reader = self.channels.reader("collective", writer)
+        self._rounds = Rounds(self.rank, self.size, writer, reader)
 
     @property
     def bytes_sent(self) -> int:
         """How much this rank has written to Redis, heads included."""
-        return sum(writer.bytes_sent for writer in self._writers)
+        return self.channels.bytes_sent
 
     @property
     def waiting_for(self) -> list[int]:
         """The ranks that this one has been waiting for. Any thread may ask."""
-        return sorted({rank for watch in self._watches for rank in watch.waiting_for})
+        return self.channels.waiting_for
 
     @overload
     def all_reduce(
@@ -146,11 +141,8 @@ class Group:
 
     def _call(self, check: Callable[[], Checked], run: Callable[[Checked], T]) -> T:
         with self._lock:
-            if self._is_closed:
-                raise UsageError(f"group {self.name!r} is closed")
-            if self._failure is not None:
-                raise self._failure
-            # A refused call counts too, so that this rank's next is not paired with the others' last.
+            self.channels.check()
+            # A refused call counts too, or this rank's next would pair with the others' last.
             self._rounds.call += 1
             checked = check()
             try:
@@ -158,41 +150,12 @@ class Group:
             except MismatchError:
                 raise
             except BaseException as error:
-                self._fail(error)
+                self.channels.fail(error)
                 raise
-
-    def _fail(self, error: BaseException) -> None:
-        """Give up, and let the other ranks know without waiting for `close`."""
-        if self._failure is None:
-            interrupted = UsageError(f"group {self.name!r} was interrupted in the middle of a call")
-            self._failure = error if isinstance(error, Exception) else interrupted
-        self._membership.announce(error)
-
-    def _open_writer(self, channel: str) -> StreamWriter:
-        membership = self._membership
-        shards, keys = membership.shards, membership.keys
-        writer = StreamWriter(shards, keys, channel, self.rank, membership.check_redis)
-        self._writers.append(writer)
-        self._resources.callback(writer.close)
-        return writer
-
-    def _open_reader(self, channel: str, writer: StreamWriter | None = None) -> StreamReader:
-        """`writer` is one of the same thread, whose frames the awaited ranks may be waiting for."""
-        watch = Watch(self._membership)
-
-        def idle(awaited: Collection[int], silent: float) -> None:
-            if writer is not None:
-                writer.settle()
-            watch(awaited, silent)
-
-        reader = StreamReader(self._membership.shards, self._membership.keys, channel, idle)
-        self._watches.append(watch)
-        self._resources.callback(reader.close)
-        return reader
 
     def close(self) -> None:
         """Leave the group, without waiting for the others."""
-        self.__exit__(None, None, None)
+        self.channels.close(None)
 
     def __enter__(self) -> Self:
         return self
@@ -203,10 +166,4 @@ class Group:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if self._is_closed:
-            return
-        self._is_closed = True
-        try:
-            self._resources.close()
-        finally:
-            self._membership.close(self._failure or error)
+        self.channels.close(error)

@@ -2,7 +2,7 @@
 
 A rank that leaves or fails posts a notice that names the rank where the trouble began, so the cause
 travels along a chain of waiting ranks. A notice gives an error's type and never its text, which may
-hold a site's data. A rank that dies is known by its missing presence. The last to go deletes the keys.
+hold a site's data. A rank that dies is known by its missing presence. The last to go clears up.
 """
 
 import contextlib
@@ -50,7 +50,7 @@ class Membership:
                 self.forget_hello()
                 raise
             self.keys = replace(keys, run=rendezvous.run_id(self._nonces))
-            rendezvous.post(self._home, self._status(rank), {})
+            rendezvous.post(self._home, self._status(rank), {}, create=True)
             self._home.own(self._status(rank))
             self._release = undo.pop_all()
 
@@ -117,7 +117,8 @@ class Membership:
             self._notice = self._notice_of(error)
         patience = 0 if isinstance(error, TransportError) else None
         with contextlib.suppress(TransportError):  # they see the presence end instead
-            rendezvous.post(self._home, self._status(self.rank), self._notice, patience)
+            status = self._status(self.rank)
+            rendezvous.post(self._home, status, self._notice, create=False, patience=patience)
 
     def close(self, error: BaseException | None) -> None:
         self.announce(error)

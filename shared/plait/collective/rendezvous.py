@@ -44,12 +44,15 @@ def last_heads(shard: Shard, keys: list[str]) -> list[tuple[bytes, dict[str, Any
     ]
 
 
-def post(shard: Shard, key: str, head: dict[str, Any], patience: float | None = None) -> None:
+def post(
+    shard: Shard, key: str, head: dict[str, Any], *, create: bool, patience: float | None = None
+) -> None:
     """Replace the entry of a stream that only ever matters by its newest one."""
 
     def write(client: Any) -> None:
         batch = client.pipeline(transaction=False)
-        batch.xadd(key, {frames.FIELD: frames.encode_front(head, 0)}, maxlen=1, approximate=False)
+        entry = {frames.FIELD: frames.encode_front(head, 0)}
+        batch.xadd(key, entry, maxlen=1, approximate=False, nomkstream=not create)
         batch.expire(key, KEY_TTL_SECONDS)
         batch.execute()
 
@@ -78,7 +81,7 @@ def meet(
         odd = [other for other, hello in enumerate(hellos) if len(hello.get("view", view)) != size]
         # A partial view is of use only to show a rank with another size that this hello is fresh.
         if not posted or not hellos[rank] or (mine != posted and (all(view) or odd)):
-            post(shard, streams[rank], posted := mine)
+            post(shard, streams[rank], posted := mine, create=True)
         for other in odd:
             if nonce in (theirs := hellos[other]["view"]):
                 raise MismatchError(

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from plait.collective.rendezvous import name_ranks
-from plait.errors import MismatchError, TransportError
+from plait.errors import MismatchError
 from plait.transport.frames import Frame
 from plait.transport.keys import Stream
 from plait.transport.reader import StreamReader
@@ -83,8 +83,7 @@ class Rounds:
         self._write(reader, lane, {"call": self.call, "chunk": index}, data)
 
     def take(self, index: int, into: memoryview) -> None:
-        if self._reader.take(into).head != {"call": self.call, "chunk": index}:
-            raise TransportError(f"another entry came in place of chunk {index} of {self.call}")
+        self._reader.take({"call": self.call, "chunk": index}, into)
 
     def run(self, rounds: int, stages: Sequence[Stage]) -> None:
         """Run each stage on every round, `LAG` ticks behind the stage before.
@@ -100,9 +99,11 @@ class Rounds:
         sent = deque([self._writer.sent] * LAG, maxlen=LAG)
         for tick in range(rounds + LAG * (len(stages) - 1)):
             self._tick += 1
-            for stage, index in due(tick + 1):
+            for stage, index in due(tick + LAG):
                 for stream in stage.reads(index):
                     self._reader.request(stream)
+            # A reader that already waits gets an entry while it is still in Redis's CPU cache.
+            self._reader.flush()
             has_read = False
             for stage, index in due(tick):
                 if stage is not stages[0]:

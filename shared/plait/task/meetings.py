@@ -1,7 +1,7 @@
 """When the ranks checkpoint: they decide together, at meetings between steps.
 
 A meeting at every step would double the rounds of a quick loop. So each meeting also fixes the step
-of the next, from the pace so far. Every rank computes that from the same votes, never its own clock.
+of the next, from the pace so far. Every rank computes that from the same votes, not by its clock.
 """
 
 import time

@@ -27,7 +27,8 @@ def to_plain(value: Any) -> Any:
         case BaseModel():
             return to_plain(value.model_dump(mode="json", by_alias=True))
     raise UsageError(
-        f"a result cannot hold a {type(value).__name__}; use arrays, numbers, strings, lists and dicts"
+        f"a result cannot hold a {type(value).__name__}; "
+        "use arrays, numbers, strings, lists and dicts"
     )
 
 

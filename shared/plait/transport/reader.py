@@ -6,16 +6,19 @@ the link busy while the caller computes. After a cut it asks again from its curs
 """
 
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from plait.errors import TransportError, UsageError
 from plait.transport import frames
 from plait.transport.frames import Frame
 from plait.transport.keys import Keys, Stream
 from plait.transport.shards import Shard
-from plait.transport.wire import CutError, Wire, command
+from plait.transport.wire import CutError, Wire, bulk, command
+
+_READ_ONE = b"*8" + command(b"XREAD", b"COUNT", b"1", b"BLOCK", b"0", b"STREAMS")[2:] + b"%b%b"
+_ONE_ENTRY = b"*1\r\n*2\r\n%b*1\r\n*2\r\n%b*2\r\n" + bulk(frames.FIELD) + b"$%d\r\n%b"
 
 Watch = Callable[[Collection[int], float], None]
 """Called while a read waits, with the ranks awaited and the seconds of silence. It may raise."""
@@ -64,35 +67,58 @@ class StreamReader:
     def request(self, stream: Stream) -> None:
         """Ask for the stream's next entry. Entries are taken in the order of the requests."""
         cursor = self._cursor(stream)
-        after = b"%d" % cursor.requested
-        read = command(b"XREAD", b"COUNT", b"1", b"BLOCK", b"0", b"STREAMS", cursor.key, after)
+        read = _READ_ONE % (bulk(cursor.key), bulk(b"%d" % cursor.requested))
         cursor.requested += 1
         self._requests.append(_Request(cursor, read))
         self._unsent.setdefault(cursor.lane, []).append(read)
 
-    def take(self, into: memoryview | None = None) -> Frame:
-        """The entry of the oldest request. Its data must fill `into` exactly, if that is given."""
-        cursor = self._requests[0].cursor
-        self._awaited = (cursor.stream.writer,)
-        while True:
-            lane = cursor.lane
+    def flush(self) -> None:
+        """Send the requests made so far."""
+        while self._unsent:
+            lane, reads = self._unsent.popitem()
             try:
-                while self._unsent:
-                    lane, reads = self._unsent.popitem()
-                    self._wires[lane].send([b"".join(reads)])
-                lane = cursor.lane
-                [(_, frame)] = self._reply(self._wires[lane], [cursor], into)
+                self._wires[lane].send([b"".join(reads)])
             except CutError as cut:
-                self._wires[lane].reopen(cut)
-                self._unsent[lane] = [r.command for r in self._requests if r.cursor.lane == lane]
-            else:
-                self._requests.popleft()
-                return frame
+                self._ask_again(lane, cut)
+
+    def _ask_again(self, lane: int, cut: CutError) -> None:
+        self._wires[lane].reopen(cut)
+        self._unsent[lane] = [read for cursor, read in self._requests if cursor.lane == lane]
+
+    def take(self, head: Mapping[str, Any], into: memoryview) -> None:
+        """Read the entry of the oldest request, which must have this head and fill `into`.
+
+        Every byte of the reply but the data is thus known beforehand, and one comparison checks it.
+        """
+        cursor = self._requests[0].cursor
+        wire, writer = self._wires[cursor.lane], cursor.stream.writer
+        self._awaited = (writer,)
+        front, number = frames.encode_front(head, len(into)), b"%d-0" % (cursor.read + 1)
+        reply = _ONE_ENTRY % (bulk(cursor.key), bulk(number), len(front) + len(into), front)
+        while True:
+            self.flush()
+            try:
+                if wire.read_after(reply, into):
+                    wire.answered()
+                    cursor.read += 1
+                    self.bytes_read += len(into)
+                    break
+                [(_, frame)] = self._reply(wire, [cursor])
+                if (frame.head, len(frame.data)) != (head, len(into)):
+                    raise TransportError(
+                        f"rank {writer} sent {frame.head} with {len(frame.data)} bytes, "
+                        f"where {head} with {len(into)} was due"
+                    )
+                into[:] = frame.data
+                break
+            except CutError as cut:
+                self._ask_again(cursor.lane, cut)
+        self._requests.popleft()
 
     def receive(
         self, streams: Sequence[Stream], *, wait: bool = True, count: int = 1
     ) -> list[tuple[Stream, Frame]]:
-        """Up to `count` new entries from each of some streams of one lane; with `wait`, not none."""
+        """Up to `count` new entries from each of a lane's `streams`; with `wait`, at least one."""
         cursors = [self._cursor(stream) for stream in streams]
         if self._requests or len({cursor.lane for cursor in cursors}) != 1:
             raise UsageError("receive reads one lane, and only when every request is taken")
@@ -108,13 +134,11 @@ class StreamReader:
         while True:
             try:
                 wire.send([read])
-                return self._reply(wire, cursors, None)
+                return self._reply(wire, cursors)
             except CutError as cut:
                 wire.reopen(cut)
 
-    def _reply(
-        self, wire: Wire, cursors: Sequence[_Cursor], into: memoryview | None
-    ) -> list[tuple[Stream, Frame]]:
+    def _reply(self, wire: Wire, cursors: Sequence[_Cursor]) -> list[tuple[Stream, Frame]]:
         """Read one XREAD reply. Cursors move only once all of it has come."""
         by_key = {cursor.key: cursor for cursor in cursors}
         entries: list[tuple[_Cursor, Frame]] = []
@@ -122,7 +146,7 @@ class StreamReader:
             wire.count(b"*")
             cursor = by_key[wire.string()]
             for offset in range(wire.count(b"*")):
-                entries.append((cursor, self._entry(wire, cursor, cursor.read + offset + 1, into)))
+                entries.append((cursor, self._entry(wire, cursor, cursor.read + offset + 1)))
         wire.answered()
         for cursor, frame in entries:
             cursor.read += 1
@@ -131,7 +155,7 @@ class StreamReader:
         return [(cursor.stream, frame) for cursor, frame in entries]
 
     @staticmethod
-    def _entry(wire: Wire, cursor: _Cursor, number: int, into: memoryview | None) -> Frame:
+    def _entry(wire: Wire, cursor: _Cursor, number: int) -> Frame:
         writer = cursor.stream.writer
         wire.count(b"*")
         if wire.string() != b"%d-0" % number:
@@ -141,13 +165,9 @@ class StreamReader:
         total = wire.count(b"$")
         size = frames.data_size(wire.read(min(total, frames.PREFIX_BYTES)), total)
         head = frames.decode_head(wire.read(total - frames.PREFIX_BYTES - size), size)
-        if into is None:
-            into = memoryview(bytearray(size))
-        elif len(into) != size:
-            raise TransportError(f"rank {writer} sent {size} bytes where {len(into)} were due")
-        wire.read_into(into)
-        wire.read(2)
-        return Frame(head, into)
+        data = memoryview(bytearray(size))
+        wire.read_into(data)
+        return Frame(head, data)
 
     def close(self) -> None:
         for wire in list(self._wires.values()):

@@ -156,6 +156,8 @@ def load(source: IO[bytes]) -> Any:
         LookupError,
         OverflowError,
         MemoryError,
+        ImportError,
+        SyntaxError,
         msgpack.UnpackException,
     ) as error:
         raise TransportError(f"a stored or sent value is damaged: {error}") from error

@@ -7,10 +7,13 @@ dropped it; the owner then reopens it and repeats what was outstanding.
 """
 
 import contextlib
+import ipaddress
+import select
 import socket
 import ssl
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from redis.connection import AbstractConnection
 
@@ -19,10 +22,11 @@ from plait.transport.shards import Patience, Shard
 
 Buffer = bytes | memoryview
 
-_TICK_SECONDS = 0.1
+_TICK_MILLISECONDS = 100
 _READ_AHEAD_BYTES = 16 << 10
 _TLS_BATCH_BYTES = 64 << 10
 _MAX_BUFFERS = 512
+_LOW_WATER_BYTES = 64 << 10
 _MAX_SILENCE_SECONDS = 300.0
 
 
@@ -38,6 +42,21 @@ def command(*words: bytes) -> bytes:
     return b"*%d\r\n%b" % (len(words), b"".join(map(bulk, words)))
 
 
+def _advance(buffers: list[Any], count: int) -> None:
+    """Drop the first `count` bytes, and any buffers that are then empty."""
+    while buffers and count >= len(buffers[0]):
+        count -= len(buffers.pop(0))
+    if count:
+        buffers[0] = memoryview(buffers[0])[count:]
+
+
+def _skip_pacing(sock: socket.socket) -> None:
+    """BBR spaces packets out even on loopback, where that only costs time."""
+    with contextlib.suppress(OSError, AttributeError):
+        if ipaddress.ip_address(sock.getpeername()[0]).is_loopback:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+
+
 class Wire:
     """One connection. `idle` is told for how many seconds nothing has moved, and may raise."""
 
@@ -48,13 +67,18 @@ class Wire:
         self._is_closed = False
         self._silence_limit = shard.patience
         self._silent = 0.0
+        self._read_ahead = memoryview(bytearray(_READ_AHEAD_BYTES))
         self._cuts: Patience | None = None
         self._open()
 
     def _open(self) -> None:
         self._connection = self.shard.connect()
         self._socket: socket.socket = self._connection._sock  # type: ignore[assignment]
-        self._socket.settimeout(_TICK_SECONDS)
+        self._socket.setblocking(False)
+        self._is_tls = isinstance(self._socket, ssl.SSLSocket)
+        self._is_tcp = self._socket.family != socket.AF_UNIX
+        if self._is_tcp:
+            _skip_pacing(self._socket)
         self._buffer, self._at = b"", 0
         self._silent_at_open = self._silent
 
@@ -73,57 +97,72 @@ class Wire:
         """Note that a whole reply came, so the connection works."""
         self._cuts = None
 
-    def _wait(self, error: OSError) -> None:
-        if not isinstance(error, TimeoutError) or error.errno is not None:
+    def _wait(self, error: OSError, event: int, wanted: int = 0) -> None:
+        """Wait for at most a tick after a call that would have blocked."""
+        if isinstance(error, ssl.SSLWantReadError | ssl.SSLWantWriteError):
+            event = select.POLLIN if isinstance(error, ssl.SSLWantReadError) else select.POLLOUT
+        elif not isinstance(error, BlockingIOError):
             raise CutError(str(error))
         began = time.monotonic()
-        self._silent += _TICK_SECONDS
-        self._idle(self._silent)
+        try:
+            if self._is_ready(event, wanted):
+                return
+        except (OSError, ValueError) as closed:
+            raise CutError(str(closed)) from None
+        self._idle(self._silent + time.monotonic() - began)
         self._silent += time.monotonic() - began
         if self._silent - self._silent_at_open > self._silence_limit:
             # Doubling keeps a link that is merely slow from being cut over and over.
             self._silence_limit = min(2 * self._silence_limit, _MAX_SILENCE_SECONDS)
-            raise CutError from error
+            raise CutError from TimeoutError()
+
+    def _is_ready(self, event: int, wanted: int) -> bool:
+        poll = select.poll()
+        poll.register(self._socket, event)
+        if wanted < _LOW_WATER_BYTES or self._is_tls or not self._is_tcp:
+            return bool(poll.poll(_TICK_MILLISECONDS))
+        # Waking for each packet of a chunk would take the core from whoever is sending it.
+        with contextlib.suppress(OSError):
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wanted)
+        is_whole = poll.poll(_TICK_MILLISECONDS)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+        return bool(is_whole or poll.poll(0))
 
     def send(self, buffers: Sequence[Buffer]) -> None:
         left = [buffer for buffer in buffers if len(buffer)]
-        is_tls = isinstance(self._socket, ssl.SSLSocket)
-        if is_tls and sum(map(len, left)) <= _TLS_BATCH_BYTES:
+        if self._is_tls and sum(map(len, left)) <= _TLS_BATCH_BYTES:
             left = [b"".join(left)]
         while left:
             try:
-                if is_tls:
+                if self._is_tls:
                     sent = self._socket.send(left[0][:_TLS_BATCH_BYTES])
                 else:
                     sent = self._socket.sendmsg(left[:_MAX_BUFFERS])
             except OSError as error:
-                self._wait(error)
+                self._wait(error, select.POLLOUT)
                 continue
-            while left and sent >= len(left[0]):
-                sent -= len(left.pop(0))
-            if sent:
-                left[0] = memoryview(left[0])[sent:]
+            _advance(left, sent)
+            if left:
                 self._silent = self._silent_at_open = 0.0
 
-    def _receive(self, target: memoryview | None) -> bytes | int:
+    def _receive(self, targets: list[memoryview], is_exact: bool) -> int:
         while True:
             try:
-                if target is None:
-                    got: bytes | int = self._socket.recv(_READ_AHEAD_BYTES)
+                if self._is_tls:
+                    count = self._socket.recv_into(targets[0])
                 else:
-                    got = self._socket.recv_into(target)
+                    count = self._socket.recvmsg_into(targets)[0]
             except OSError as error:
-                self._wait(error)
+                self._wait(error, select.POLLIN, sum(map(len, targets)) if is_exact else 0)
                 continue
-            if not got:
+            if not count:
                 raise CutError("the connection was closed")
             self._silent = self._silent_at_open = 0.0
-            return got
+            return count
 
     def _fill(self) -> None:
-        more = self._receive(None)
-        assert isinstance(more, bytes)
-        self._buffer, self._at = self._buffer[self._at :] + more, 0
+        count = self._receive([self._read_ahead], is_exact=False)
+        self._buffer, self._at = self._buffer[self._at :] + self._read_ahead[:count], 0
 
     def line(self) -> bytes:
         while (end := self._buffer.find(b"\r\n", self._at)) < 0:
@@ -150,13 +189,34 @@ class Wire:
         return self.read(self.count(b"$") + 2)[:-2]
 
     def read_into(self, target: memoryview) -> None:
-        done = min(len(target), len(self._buffer) - self._at)
-        target[:done] = memoryview(self._buffer)[self._at : self._at + done]
-        self._at += done
-        while done < len(target):
-            got = self._receive(target[done:])
-            assert isinstance(got, int)
-            done += got
+        """Read the rest of a string into `target`, which it fills."""
+        left = [target, self._read_ahead[:2]]
+        while left and self._at < len(self._buffer):
+            piece = self._buffer[self._at : self._at + len(left[0])]
+            left[0][: len(piece)] = piece
+            self._at += len(piece)
+            _advance(left, len(piece))
+        _advance(left, 0)
+        while left:
+            _advance(left, self._receive(left, is_exact=True))
+
+    def read_after(self, front: bytes, target: memoryview) -> bool:
+        """Read a reply that is `front` and then `target`'s bytes, mostly in one system call.
+
+        If the reply starts otherwise, all of it is left to be read, and `target` is spoilt.
+        """
+        if self._at < len(self._buffer) or len(front) > _READ_AHEAD_BYTES:
+            return False
+        parts = [self._read_ahead[: len(front)], target, memoryview(bytearray(2))]
+        left, done = [part for part in parts if part], 0
+        while left:
+            count = self._receive(left, is_exact=True)
+            _advance(left, count)
+            is_unchecked, done = done < len(front), done + count
+            if is_unchecked and parts[0][:done].tobytes() != front[:done]:
+                self._buffer, self._at = b"".join(parts)[:done], 0
+                return False
+        return True
 
     def _drop(self) -> None:
         connection, self._connection = self._connection, None
