@@ -1,6 +1,5 @@
 """Ranks that leave, raise, die or come back."""
 
-import ctypes
 import signal
 import subprocess
 import sys
@@ -73,7 +72,8 @@ def test_a_rank_killed_in_the_middle_of_a_reduction_is_named_by_all(redis_url):
     dies_at_its_tenth_write = (
         "from plait.transport.writer import StreamWriter as W\n"
         "send = W.send\n"
-        "W.send = lambda w, *a, **k: os.kill(os.getpid(), 9) if w.sent == 10 else send(w, *a, **k)\n"
+        "die = lambda: os.kill(os.getpid(), signal.SIGKILL)\n"
+        "W.send = lambda w, *a, **k: die() if w.sent == 10 else send(w, *a, **k)\n"
         "group.all_reduce(np.ones(2_000_000))"
     )
     with rank_process(redis_url, name, 3, 4, dies_at_its_tenth_write) as process:
@@ -99,7 +99,7 @@ def test_a_rank_that_holds_the_gil_is_awaited_and_not_taken_for_dead(redis_url):
             done.set()
             looker.join()
 
-    assert ctypes.PyDLL(None).sleep  # a PyDLL call keeps the GIL
+    # A call through PyDLL keeps the GIL.
     busy = "ctypes.PyDLL(None).sleep(3); group.all_reduce(1); group.close()"
     with rank_process(redis_url, name, 1, 2, busy) as process:
         assert first_ranks(redis_url, name, 1, 2, body) == [2]

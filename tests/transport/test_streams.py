@@ -151,7 +151,7 @@ def test_redis_holds_a_window_of_an_array_and_none_of_past_calls(server, size):
     def body(group):
         for _ in range(100):
             group.barrier()
-        longest = max(server.client.xlen(key) for key in server.client.keys())
+        longest = max(server.client.xlen(key) for key in server.client.scan_iter())
         x = np.ones(64 << 17)
         group.broadcast(group.all_reduce(x, out=x))
         return longest

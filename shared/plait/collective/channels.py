@@ -4,8 +4,9 @@ The collectives, each parameter matrix and each tail have channels and connectio
 run side by side. They share the group's fate: the first failure in any of them is the group's.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
+from typing import Any
 
 from plait.collective.membership import Membership, Watch
 from plait.errors import UsageError
@@ -18,6 +19,8 @@ class Channels:
 
     def __init__(self, membership: Membership) -> None:
         self.membership = membership
+        self.record: Callable[[str, str, Mapping[str, Any]], None] = lambda *_: None
+        """Keeps a document of some kind and name with the job, if the group is a job's."""
         self._writers: dict[str, StreamWriter] = {}
         self._watches: list[Watch] = []
         self._resources = ExitStack()

@@ -39,7 +39,7 @@ def decide(votes: Sequence[Vote], checkpoint_seconds: float, steps_since_last: i
     cost = min(vote.seconds_a_meeting for vote in votes)
     period = min(max(_PERIOD_SECONDS, cost / _SHARE), checkpoint_seconds)
     pace = max(1e-9, *(vote.seconds_a_step for vote in votes))
-    apart = min(int(period / pace), 4 * steps_since_last, _MAX_STEPS_APART)
+    apart = int(min(period / pace, 4 * steps_since_last, _MAX_STEPS_APART))
     return Decision(steps_since_last > 0 and (is_due or stop), stop, max(apart, 1))
 
 

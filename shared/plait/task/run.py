@@ -29,7 +29,9 @@ def run_task(
     disclosed = discloses(parsed) if callable(discloses) else discloses
     if disclosed and data is not None:
         data.disclose(disclosed)
-    result = algorithm(Task(group, host, data, seed, checkpoint_seconds), parsed)
+    task = Task(group, host, data, seed, checkpoint_seconds)
+    group.channels.record = task.record
+    result = algorithm(task, parsed)
     document = results.encode(result) if group.rank == 0 else None
     group.meet("the end of the algorithm")
     return document
