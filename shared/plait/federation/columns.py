@@ -98,7 +98,7 @@ class Columns:
 
     def types(self, names: Sequence[str]) -> dict[str, ColumnType]:
         """The type of each column."""
-        agreed = [self.resolve(name) for name in names]
+        agreed = list(map(self._roster.resolve, names))
         self._agree(agreed)
         for name in agreed:
             if name in self._problems:
@@ -168,7 +168,9 @@ class Columns:
                     f"column {name!r} holds text or codes, and numbers are needed here; "
                     f"leave it out, or set `types: {{{name}: number}}`"
                 )
-        return [self._own(name) for name in names if self.holds(name)]
+        spelling, by_rows = self._roster.spellings[self._group.rank], self._axis == "rows"
+        agreed = map(self._roster.resolve, names)
+        return [spelling.get(name, name) for name in agreed if by_rows or name in spelling]
 
     def _agree(self, names: Sequence[str]) -> None:
         """Give every name a type or a problem, in one round at most."""

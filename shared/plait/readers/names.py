@@ -46,5 +46,7 @@ class Names:
 
     def find(self, name: str) -> str | None:
         """The union's spelling of a name."""
+        if self._by_key.get(name) == name:
+            return name
         key = fold(name)
         return self._by_key.get(name if key in self._twins else key)

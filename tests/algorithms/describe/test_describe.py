@@ -140,6 +140,12 @@ def test_a_rare_level_is_never_sent_and_takes_another_count_with_it(run, monkeyp
         assert result["rows_by_group"] == {"a": 40, "b": None}
 
 
+def test_the_column_that_makes_the_groups_has_no_mean_to_give_their_sizes_away(run):
+    part = {"stage": [1, 2, 3] * 12 + [4]}
+    stage = run([part], {"columns": ["stage"], "by": "stage"}, policy=GUARDED)["columns"]["stage"]
+    assert (stage["levels"], "mean" in stage) == ({"1": None, "2": 12, "3": 12}, False)
+
+
 def test_a_mean_that_would_show_a_small_count_is_withheld(run):
     parts = [{"died": [0] * 30 + [1] * 5}, {"died": [0] * 30 + [1]}]
     result = run(parts, {"by": "site"}, policy=GUARDED)

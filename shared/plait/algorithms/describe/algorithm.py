@@ -82,6 +82,8 @@ class _Study:
         self.is_by_site = params.by == "site" and "site" not in self.columns
         self.by = None if self.is_by_site or params.by is None else self.columns.resolve(params.by)
         self.categorical = {self.columns.resolve(name) for name in params.categorical}
+        if self.by is not None:  # Its mean would give away the size of a withheld group.
+            self.categorical.add(self.by)
         self.is_split_by_columns = task.data.axis == "columns"
         if params.by is not None and self.is_split_by_columns:
             raise InputError("`by` needs a dataset that is split by rows")
