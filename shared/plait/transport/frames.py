@@ -45,7 +45,6 @@ def data_size(prefix: bytes, total: int) -> int:
     """How much data a frame of `total` bytes holds, from its first `PREFIX_BYTES`."""
     if len(prefix) < PREFIX_BYTES or not prefix.startswith(_START):
         raise TransportError("an entry is not a Plait frame")
-    size: int
     _, version, size_key, size, head_key = _PREFIX.unpack(prefix)
     if version != WIRE_VERSION:
         raise TransportError(
@@ -57,7 +56,7 @@ def data_size(prefix: bytes, total: int) -> int:
         raise TransportError("a frame's lengths are damaged")
     if size > MAX_DATA_BYTES or head_bytes > MAX_HEAD_BYTES:
         raise TransportError(f"a frame of {total} bytes is over the size limit")
-    return size
+    return int(size)
 
 
 def decode_head(middle: bytes, size: int) -> dict[str, Any]:
