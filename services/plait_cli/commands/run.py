@@ -13,7 +13,7 @@ from plait_cli.options import DEFAULT_URL, AsJson, Ca, JobId, Token, Url, connec
 from plait_cli.terminal import plain, say, show, show_json
 
 if TYPE_CHECKING:
-    from plait.api.client import JobHandle
+    from plait.api.handle import JobHandle
 
 Out = Annotated[
     Path | None, flag("--out", "Save the job's artifacts here.", metavar="DIR", file_okay=False)
