@@ -1,0 +1,3 @@
+FROM plait
+COPY . /tmp/ridge
+RUN pip install /tmp/ridge
