@@ -209,4 +209,3 @@ class Health(Document):
     """A probe's answer."""
 
     status: Literal["ok"] = "ok"
-    warnings: list[str] = Field(default_factory=list)

@@ -1,0 +1,35 @@
+"""The web application."""
+
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import Depends, FastAPI
+
+from plait.api.schemas import Problem
+from plait_coordinator.coordinator import Coordinator
+from plait_coordinator.problems import MEDIA_TYPE, handle_errors
+from plait_coordinator.routes import datasets, files, jobs, outputs, probes, tasks, workers
+from plait_coordinator.routes.callers import identify
+
+_PROBLEM = {
+    "description": "A problem",
+    "content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}},
+}
+_ERRORS: dict[int | str, dict[str, Any]] = {"4XX": _PROBLEM, "5XX": _PROBLEM}
+
+
+def create_app(coordinator: Coordinator) -> FastAPI:
+    app = FastAPI(
+        title="Plait",
+        summary="Train models on data spread over machines or institutions.",
+        version=version("plait"),
+        lifespan=lambda _: coordinator.running(),
+        responses=_ERRORS,
+        redoc_url=None,
+    )
+    app.state.coordinator = coordinator
+    handle_errors(app)
+    for routes in (jobs, outputs, datasets, files, workers, tasks):
+        app.include_router(routes.router, prefix="/v1", dependencies=[Depends(identify)])
+    app.include_router(probes.router)
+    return app

@@ -1,0 +1,153 @@
+"""Feeds events to the lifecycle, and carries out what it commands.
+
+Live jobs are held in memory and written through to the store. Memory changes only after the store
+has committed, so no worker or user ever hears of something that a crash could take back.
+"""
+
+import json
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+
+from plait.api.schemas import Awaited, Failure
+from plait.api.work import TaskId
+from plait_coordinator.changes import Changes
+from plait_coordinator.lifecycle import events
+from plait_coordinator.lifecycle.rules import advance
+from plait_coordinator.lifecycle.state import JobState
+from plait_coordinator.placement import Demand, place
+from plait_coordinator.redis_watch import RedisWatch
+from plait_coordinator.roster import Roster
+from plait_coordinator.store import Store
+from plait_coordinator.store.blobs import RESULT
+from plait_coordinator.store.jobs import StoredJob, Submission
+
+log = logging.getLogger(__name__)
+
+# What these change is told again by the next heartbeat, so it is not worth a write of its own.
+_FLEETING = (events.Progressed, events.Ticked, events.Woke)
+_RECENT_JOBS = 50
+
+
+class Dispatcher:
+    """`waiting` says, for each job that needs workers, why it has none."""
+
+    def __init__(self, store: Store, roster: Roster, redis: RedisWatch, changes: Changes) -> None:
+        self._store = store
+        self._roster = roster
+        self._redis = redis
+        self._changes = changes
+        self.live = {job.id: job for job in store.jobs.live()}
+        self.waiting: dict[str, list[Awaited]] = {}
+        self.tell_all(events.Woke())
+        # The last coordinator may have died between ending an attempt and clearing up after it.
+        for job in store.jobs.newest(_RECENT_JOBS, None, None):
+            if job.state.ended:
+                redis.clear(job.id, None)
+
+    def get(self, job: str) -> StoredJob | None:
+        return self.live.get(job) or self._store.jobs.get(job)
+
+    def add(self, submission: Submission, state: JobState, key: str | None) -> None:
+        origin = f", to resume job {submission.resumed_from}" if submission.resumed_from else ""
+        note = events.Note("queued", f"accepted from {submission.submitted_by}{origin}")
+        with self._store.transaction():
+            job = self._store.jobs.add(submission, state, key)
+            self._store.journal.add_event(job.id, state, note, submission.created_at)
+            self._store.database.after_commit(partial(self._publish, job, [note]))
+
+    def tell(self, job_id: str, event: events.Event) -> None:
+        """Apply an event to a job, unless that has ended. At most once a job in a transaction."""
+        if (job := self.live.get(job_id)) is None:
+            return
+        now = time.time()
+        state, commands = advance(job.state, event, now, self._roster.lease)
+        changed = job._replace(state=state)
+        if not commands and (isinstance(event, _FLEETING) or state == job.state):
+            self.live[job_id] = changed
+            return
+        with self._store.transaction():
+            self._store.jobs.save(job_id, state)
+            for command in commands:
+                if isinstance(command, events.Note):
+                    self._store.journal.add_event(job_id, state, command, now)
+                elif isinstance(command, events.KeepCheckpoints):
+                    self._store.blobs.keep_checkpoints(job_id, command.keep)
+            if state.ended:
+                self._settle_dataset(changed)
+            self._store.database.after_commit(partial(self._publish, changed, commands))
+
+    def tell_all(self, event: events.Event) -> None:
+        for job in list(self.live):
+            self.tell(job, event)
+
+    def schedule(self) -> None:
+        """Start each waiting job that can start."""
+        self.waiting, ready, now = {}, [], time.time()
+        for job in self.live.values():
+            if not job.state.needs_workers:
+                continue
+            if self._redis.problem:
+                self.waiting[job.id] = [Awaited(reason=f"Redis is away: {self._redis.problem}")]
+            elif now < job.state.not_before:
+                reason = f"pausing before the next attempt: {job.state.attempts[-1].ending}"
+                self.waiting[job.id] = [Awaited(reason=reason)]
+            else:
+                ready.append(job)
+        if not ready:
+            return
+        answers = place([_demand(job) for job in ready], self._roster.offers(self.busy()))
+        for job, answer in zip(ready, answers, strict=True):
+            if isinstance(answer, list):
+                self.waiting[job.id] = answer
+                continue
+            for warning in self._redis.warnings:
+                self.tell(job.id, events.Warned(warning))
+            self.tell(job.id, answer)
+
+    def busy(self) -> Counter[str]:
+        """How many tasks each worker holds."""
+        return Counter(worker for worker, _ in self._held())
+
+    def tasks_of(self, worker: str) -> list[TaskId]:
+        return [task for holder, task in self._held() if holder == worker]
+
+    def _held(self) -> Iterator[tuple[str, TaskId]]:
+        for job in self.live.values():
+            for rank, task in enumerate(job.state.tasks):
+                if task.live and task.worker is not None:
+                    yield task.worker, TaskId(job.id, job.state.attempt, rank)
+
+    def _publish(self, job: StoredJob, commands: list[events.Command]) -> None:
+        if job.state.ended:
+            del self.live[job.id]
+        else:
+            self.live[job.id] = job
+        for command in commands:
+            if isinstance(command, events.ClearGroup):
+                self._redis.clear(job.id, command.attempt)
+            elif isinstance(command, events.Note):
+                log.info("job %s: %s", job.id, command.message, extra={"job": job.id})
+        self._changes.announce(job.id, *{task.worker for task in job.state.tasks if task.worker})
+
+    def _settle_dataset(self, job: StoredJob) -> None:
+        """If the job inspected a dataset, give the dataset what it found."""
+        if (dataset := self._store.datasets.inspected_by(job.id)) is None:
+            return
+        result = self._store.blobs.get(job.id, "result", RESULT)
+        if job.state.state == "succeeded" and result is not None:
+            found = json.loads(self._store.folder.path(result).read_bytes())
+            news = {"state": "ready", "schema_": found.get("schema")}
+            news |= {"map": found.get("map"), "parts": found.get("parts")}
+        else:
+            cancelled = Failure(kind="Cancelled", message="the inspection was cancelled")
+            news = {"state": "failed", "error": job.state.error or cancelled}
+        self._store.datasets.put(dataset.model_copy(update=news))
+
+
+def _demand(job: StoredJob) -> Demand:
+    anywhere = job.submission.dataset is None
+    sites = tuple(None if anywhere else task.site for task in job.state.tasks)
+    return Demand(job.submission.spec.algorithm, sites)

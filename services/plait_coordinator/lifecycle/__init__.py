@@ -1,0 +1,1 @@
+"""A job's life as a pure function: (state, event, now) -> (state, commands)."""

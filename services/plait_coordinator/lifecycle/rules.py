@@ -1,0 +1,185 @@
+"""How each event changes a job.
+
+Three things always hold. An ended job never changes. News from a task that is not live changes
+nothing, so a report may come late or twice. A checkpoint counts only once every rank of one
+attempt has stored its step.
+"""
+
+from dataclasses import replace
+
+from plait.api.work import Outcome, Progress, Start
+from plait_coordinator.lifecycle import events
+from plait_coordinator.lifecycle.endings import Change, fail, finish, keep_checkpoints, roll_back
+from plait_coordinator.lifecycle.events import Note
+from plait_coordinator.lifecycle.state import Attempt, Checkpoint, Interruption, JobState
+
+# Ranks meet at each checkpoint, so none is further ahead of another than this.
+_OPEN_CHECKPOINTS = 3
+
+
+def advance(job: JobState, event: events.Event, now: float, lease: float) -> Change:
+    """The job after `event`, and what must be done about it."""
+    stale = isinstance(event, events.FromTask) and not job.is_live(event.attempt, event.rank)
+    if job.ended or stale:
+        return job, []
+    match event:
+        case events.Placed(seats):
+            return _place(job, seats, now)
+        case events.Started(_, rank, start):
+            return _start(job, rank, start, now)
+        case events.Progressed(_, rank, progress):
+            return _progress(job, rank, progress, now), []
+        case events.Stored(_, rank, step):
+            return _store(job, rank, step, now)
+        case events.Ended(_, rank, outcome):
+            return _end(job, rank, outcome, now, lease)
+        case events.WorkerGone(worker, left):
+            return _lose(job, worker, left, now)
+        case events.Warned(message):
+            return _warn(job, message)
+        case events.Cancelled():
+            return finish(job, "cancelled", now)
+        case events.Ticked():
+            return _tick(job, now)
+        case events.Woke():
+            waiting = job.interruption and replace(job.interruption, deadline=now + lease)
+            return replace(job, moved_at=now, not_before=0.0, interruption=waiting), []
+
+
+def _place(job: JobState, seats: tuple[tuple[str, str], ...], now: float) -> Change:
+    if not job.needs_workers:
+        return job, []
+    step = job.checkpoint.step if job.checkpoint else 0
+    tasks = tuple(
+        replace(
+            task,
+            worker=worker,
+            site=site,
+            phase="starting",
+            progress=Progress(step=step, metrics=task.progress.metrics),
+            heard_at=now,
+        )
+        for task, (worker, site) in zip(job.tasks, seats, strict=True)
+    )
+    attempt = Attempt(tuple(worker for worker, _ in seats), step, now)
+    job = replace(
+        job,
+        state="running",
+        tasks=tasks,
+        attempts=(*job.attempts, attempt),
+        earlier_bytes=job.bytes_sent,
+        moved_at=now,
+    )
+    origin = f" from the checkpoint at step {step}" if job.checkpoint else ""
+    return job, [Note("running", f"attempt {job.attempt} started{origin}")]
+
+
+def _start(job: JobState, rank: int, start: Start, now: float) -> Change:
+    task = job.tasks[rank]
+    if task.fingerprint not in (None, start.fingerprint):
+        message = (
+            f"{task.path!r} at site {task.site!r} has changed since the job first read it; "
+            "put the old data back and resume the job, or submit it again"
+        )
+        return fail(job, rank, "DataChanged", message, now)
+    job = replace(job, moved_at=now).with_task(
+        rank, phase="running", fingerprint=start.fingerprint, environment=start.environment
+    )
+    changes = [
+        f"{name} was {before} and is {start.environment.get(name)}"
+        for name, before in task.environment.items()
+        if before != start.environment.get(name)
+    ]
+    if not changes:
+        return job, []
+    return _warn(
+        job,
+        f"the numeric environment of {job.describe(rank)} changed between attempts, so the "
+        f"result may differ from an undisturbed run's: {'; '.join(changes)}",
+    )
+
+
+def _progress(job: JobState, rank: int, progress: Progress, now: float) -> JobState:
+    before = job.tasks[rank].progress
+    if progress.activity < before.activity:
+        return job
+    if progress.activity > before.activity:
+        job = replace(job, moved_at=now)
+    carried = {
+        "step": max(progress.step, before.step),
+        "metrics": before.metrics | progress.metrics,
+    }
+    return job.with_task(rank, progress=progress.model_copy(update=carried), heard_at=now)
+
+
+def _store(job: JobState, rank: int, step: int, now: float) -> Change:
+    if job.checkpoint is not None and step <= job.checkpoint.step:
+        return job, [keep_checkpoints(job)]
+    stored = tuple(sorted({*job.tasks[rank].stored, step})[-_OPEN_CHECKPOINTS:])
+    job = replace(job, moved_at=now).with_task(rank, stored=stored)
+    if all(step in task.stored for task in job.tasks):
+        tasks = tuple(
+            replace(task, stored=tuple(later for later in task.stored if later > step))
+            for task in job.tasks
+        )
+        job = replace(job, tasks=tasks, checkpoint=Checkpoint(job.attempt, step), fruitless=0)
+    return job, [keep_checkpoints(job)]
+
+
+def _end(job: JobState, rank: int, outcome: Outcome, now: float, lease: float) -> Change:
+    who = job.describe(rank)
+    match outcome.ending:
+        case "failed":
+            return fail(job, rank, outcome.kind, outcome.message, now, outcome.traceback)
+        case "crashed":
+            return roll_back(job, "crashed", rank, f"{who} crashed: {outcome.message}", now)
+        case "handed_over":
+            message = "the tasks handed over because a worker is shutting down"
+            return roll_back(job, "handed_over", rank, message, now)
+        case "succeeded":
+            job = replace(job, moved_at=now).with_task(rank, phase="succeeded")
+        case "interrupted" | "stopped":
+            message = f"{who} was interrupted: {outcome.message}"
+            if outcome.peer is None:
+                return roll_back(job, "interrupted", rank, message, now)
+            # This is only an echo. What happens to the job depends on how the peer ended.
+            first = job.interruption or Interruption(now + 1.5 * lease, rank, message)
+            job = replace(job, interruption=first).with_task(rank, phase="stopped")
+    if any(task.live for task in job.tasks):
+        return job, []
+    if job.interruption:
+        return roll_back(job, "interrupted", job.interruption.rank, job.interruption.message, now)
+    return finish(job, "succeeded", now)
+
+
+def _lose(job: JobState, worker: str, left: bool, now: float) -> Change:
+    for rank, task in enumerate(job.tasks):
+        if task.live and task.worker == worker:
+            who = f"worker {worker} of site {task.site!r}"
+            if left:
+                return roll_back(job, "handed_over", rank, f"{who} shut down", now)
+            return roll_back(job, "worker_lost", rank, f"{who} was lost: its lease ran out", now)
+    return job, []
+
+
+def _warn(job: JobState, message: str) -> Change:
+    if message in job.warnings:
+        return job, []
+    return replace(job, warnings=(*job.warnings, message)), [Note("warning", message)]
+
+
+def _tick(job: JobState, now: float) -> Change:
+    if job.state != "running":
+        return job, []
+    if first := job.interruption:
+        if now < first.deadline:
+            return job, []
+        return roll_back(job, "interrupted", first.rank, first.message, now)
+    # A stall is standing still that every worker has confirmed. Silence is the lease's business.
+    live = [rank for rank, task in enumerate(job.tasks) if task.live]
+    if min(job.tasks[rank].heard_at for rank in live) - job.moved_at <= job.stall_seconds:
+        return job, []
+    stalled = job.awaited() or live
+    who = " and ".join(job.describe(rank) for rank in stalled)
+    message = f"{who} stalled: no progress for {job.stall_seconds:g} s, the job's stall_seconds"
+    return fail(job, stalled[0], "Stalled", message, now)

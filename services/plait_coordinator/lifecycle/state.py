@@ -1,0 +1,137 @@
+"""All that the lifecycle knows of a job.
+
+The state is stored as JSON, so a field that is added here needs a default.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from plait.api.schemas import FINAL_STATES, Failure, State, TaskPhase
+from plait.api.work import Progress
+
+
+class Checkpoint(NamedTuple):
+    """A step as one attempt stored it. Attempt 0 is the job that this one resumes."""
+
+    attempt: int
+    step: int
+
+
+@dataclass(frozen=True)
+class TaskState:
+    """A rank. `stored` holds the steps that it has stored and some other rank has not."""
+
+    site: str | None = None
+    path: str | None = None
+    worker: str | None = None
+    phase: TaskPhase = "waiting"
+    progress: Progress = field(default_factory=Progress)
+    heard_at: float = 0.0
+    stored: tuple[int, ...] = ()
+    fingerprint: str | None = None
+    environment: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def live(self) -> bool:
+        return self.phase in ("starting", "running")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One run of all the tasks. `workers` is in rank order."""
+
+    workers: tuple[str, ...]
+    from_step: int
+    started_at: float
+    ended_at: float | None = None
+    ending: str | None = None
+
+
+@dataclass(frozen=True)
+class Interruption:
+    """A rank has seen a peer go. The peer has until `deadline` to say why."""
+
+    deadline: float
+    rank: int
+    message: str
+
+
+@dataclass(frozen=True)
+class JobState:
+    """A job. `fruitless` counts the attempts that were cut short since the last checkpoint."""
+
+    tasks: tuple[TaskState, ...]
+    max_failures: int
+    stall_seconds: float
+    state: State = "queued"
+    attempts: tuple[Attempt, ...] = ()
+    checkpoint: Checkpoint | None = None
+    failures: int = 0
+    fruitless: int = 0
+    earlier_bytes: int = 0
+    moved_at: float = 0.0
+    not_before: float = 0.0
+    interruption: Interruption | None = None
+    error: Failure | None = None
+    warnings: tuple[str, ...] = ()
+    ended_at: float | None = None
+
+    @property
+    def attempt(self) -> int:
+        """The number of the latest attempt, or 0 before the first."""
+        return len(self.attempts)
+
+    @property
+    def ended(self) -> bool:
+        return self.state in FINAL_STATES
+
+    @property
+    def needs_workers(self) -> bool:
+        return self.state in ("queued", "recovering")
+
+    @property
+    def bytes_sent(self) -> int:
+        return self.earlier_bytes + sum(task.progress.bytes_sent for task in self.tasks)
+
+    def is_live(self, attempt: int, rank: int) -> bool:
+        """Whether what this task sends still counts."""
+        return attempt == self.attempt and 0 <= rank < len(self.tasks) and self.tasks[rank].live
+
+    def was_given(self, worker: str, attempt: int, rank: int) -> bool:
+        """Whether this task, live or not, was placed on `worker`."""
+        exists = 1 <= attempt <= self.attempt and 0 <= rank < len(self.tasks)
+        return exists and self.attempts[attempt - 1].workers[rank] == worker
+
+    def awaited(self) -> list[int]:
+        """The ranks that others wait for, without those that only wait in their turn."""
+        waiting = {
+            rank: task.progress.waiting_for
+            for rank, task in enumerate(self.tasks)
+            if task.live and task.progress.waiting_for
+        }
+        named = {rank for ranks in waiting.values() for rank in ranks}
+        named &= set(range(len(self.tasks)))
+        return sorted(named - set(waiting) or named)
+
+    def describe(self, rank: int) -> str:
+        return f"rank {rank} at site {self.tasks[rank].site!r}"
+
+    def with_task(self, rank: int, **changes: Any) -> "JobState":
+        task = replace(self.tasks[rank], **changes)
+        return replace(self, tasks=(*self.tasks[:rank], task, *self.tasks[rank + 1 :]))
+
+    def resumed(self, fresh: "JobState") -> "JobState":
+        """`fresh`, set to go on from this job's checkpoint, which holds only for the same data."""
+        if self.checkpoint is None:
+            return fresh
+        step = self.checkpoint.step
+        tasks = tuple(
+            replace(
+                new,
+                fingerprint=old.fingerprint,
+                environment=old.environment,
+                progress=Progress(step=step),
+            )
+            for new, old in zip(fresh.tasks, self.tasks, strict=True)
+        )
+        return replace(fresh, tasks=tasks, checkpoint=Checkpoint(0, step))

@@ -1,0 +1,24 @@
+"""Probes, which need no token and so tell no address."""
+
+import sqlalchemy as sa
+from fastapi import APIRouter, HTTPException
+
+from plait.api.schemas import Health
+from plait_coordinator.routes.context import Hub
+
+router = APIRouter(tags=["probes"])
+
+
+@router.get("/healthz")
+async def alive() -> Health:
+    """The process answers."""
+    return Health()
+
+
+@router.get("/readyz")
+async def ready(hub: Hub) -> Health:
+    """The database and Redis answer too, so jobs can run."""
+    hub.store.database.rows(sa.select(1))
+    if hub.redis.problem:
+        raise HTTPException(503, "Redis does not answer; see the coordinator's log")
+    return Health()

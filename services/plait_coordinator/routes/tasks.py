@@ -1,0 +1,103 @@
+"""What a running task stores and fetches. A task whose attempt is over gets 409."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, HTTPException, Path, Request
+from fastapi.responses import FileResponse
+
+from plait.api.work import Start
+from plait.spec.job import Name
+from plait_coordinator.admission import pin_input
+from plait_coordinator.lifecycle.events import Started, Stored
+from plait_coordinator.lifecycle.state import Checkpoint, JobState
+from plait_coordinator.routes.callers import SiteCaller
+from plait_coordinator.routes.context import Hub
+from plait_coordinator.routes.transfer import DOWNLOAD, UPLOAD, receive, send
+from plait_coordinator.store.blobs import RESULT, Kind, checkpoint_name
+
+router = APIRouter(prefix="/tasks/{job}/{attempt}/{rank}", tags=["tasks"])
+
+
+@dataclass(frozen=True)
+class _Task:
+    hub: Hub
+    job: str
+    attempt: int
+    rank: int
+
+    def check(self) -> JobState:
+        """The job's state, if this task is live. An upload takes time, so check after it too."""
+        job = self.hub.dispatcher.live.get(self.job)
+        if job is None or not job.state.is_live(self.attempt, self.rank):
+            raise HTTPException(409, f"attempt {self.attempt} of job {self.job} is over")
+        return job.state
+
+    async def store(self, request: Request, kind: Kind, name: str, step: int | None = None) -> None:
+        async with receive(self.hub.store, request) as blob:
+            self.check()
+            self.hub.store.blobs.put(self.job, kind, name, blob)
+            if step is not None:
+                self.hub.dispatcher.tell(self.job, Stored(self.attempt, self.rank, step))
+
+
+async def _live_task(hub: Hub, caller: SiteCaller, job: str, attempt: int, rank: int) -> _Task:
+    task = _Task(hub, job, attempt, rank)
+    caller.act_for(task.check().tasks[rank].site)
+    return task
+
+
+LiveTask = Annotated[_Task, Depends(_live_task)]
+
+
+@router.put("/start", status_code=204)
+async def start_task(task: LiveTask, start: Start) -> None:
+    """Record the data's fingerprint and the numeric environment, before any computing."""
+    task.hub.dispatcher.tell(task.job, Started(task.attempt, task.rank, start))
+    task.check()
+
+
+@router.put("/checkpoints/{step}", status_code=204, **UPLOAD)
+async def put_checkpoint(
+    task: LiveTask, step: Annotated[int, Path(ge=0, lt=2**63)], request: Request
+) -> None:
+    """Store this rank's state after `step` steps."""
+    name = checkpoint_name(Checkpoint(task.attempt, step), task.rank)
+    await task.store(request, "checkpoint", name, step)
+
+
+@router.get("/checkpoint", **DOWNLOAD)
+async def get_checkpoint(task: LiveTask) -> FileResponse:
+    """This rank's state at the last checkpoint that every rank stored."""
+    checkpoint, store = task.check().checkpoint, task.hub.store
+    name = checkpoint_name(checkpoint, task.rank) if checkpoint else ""
+    if (blob := store.blobs.get(task.job, "checkpoint", name)) is None:
+        raise HTTPException(404, f"job {task.job} has no checkpoint")
+    return send(store, blob)
+
+
+@router.put("/result", status_code=204, **UPLOAD)
+async def put_result(task: LiveTask, request: Request) -> None:
+    """Store the result document. It is served once every rank has succeeded."""
+    if task.rank != 0:
+        raise HTTPException(403, "only rank 0 stores the result")
+    await task.store(request, "result", RESULT)
+
+
+@router.put("/artifacts/{name}", status_code=204, **UPLOAD)
+async def put_artifact(task: LiveTask, name: Name, request: Request) -> None:
+    """Store or replace one of the job's artifacts."""
+    await task.store(request, "artifact", name)
+
+
+@router.put("/records/{kind}/{name}", status_code=204)
+async def put_record(task: LiveTask, kind: Name, name: Name, document: dict[str, Any]) -> None:
+    """Keep a small document with the job."""
+    task.check()
+    task.hub.store.journal.put_record(task.job, kind, name, document)
+
+
+@router.get("/inputs/{name}", **DOWNLOAD)
+async def get_input(task: LiveTask, name: Name, source: Name | None = None) -> FileResponse:
+    """An uploaded file, or an artifact of the job `source`."""
+    return send(task.hub.store, pin_input(task.hub.store, task.job, name, source))

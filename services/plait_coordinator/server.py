@@ -1,0 +1,120 @@
+"""Runs a coordinator in this process."""
+
+import fcntl
+import logging
+import signal
+import socket
+import ssl
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import uvicorn
+
+from plait.errors import InputError
+from plait_coordinator.app import create_app
+from plait_coordinator.coordinator import Coordinator
+from plait_coordinator.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def serve(
+    settings: Settings,
+    on_ready: Callable[[str], None] | None = None,
+    listener: socket.socket | None = None,
+) -> None:
+    """Serve until SIGTERM or SIGINT, on `listener` if it is given.
+
+    Once connections are taken, the URL goes to `on_ready` and to `url` in the state folder.
+    """
+    for chatty in ("alembic", "uvicorn.error"):
+        logging.getLogger(chatty).setLevel(logging.WARNING)
+    _check_tls(settings)
+    with _claim(settings.state), listener or _listen(settings.host, settings.port) as listening:
+        # Accepted sockets inherit this. Without it each reply's body would wait for a delayed ACK.
+        listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        url = _url(listening, tls=settings.tls_cert is not None)
+        coordinator = Coordinator(settings)
+
+        def announce() -> None:
+            draft = settings.state / ".url"
+            draft.write_text(f"{url}\n")
+            draft.replace(settings.state / "url")
+            log.info("the coordinator listens at %s", url)
+            if on_ready is not None:
+                on_ready(url)
+
+        config = uvicorn.Config(
+            create_app(coordinator),
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            ws="none",
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=5,
+            ssl_certfile=settings.tls_cert,
+            ssl_keyfile=settings.tls_key,
+        )
+        server = _Server(config, announce, coordinator.changes.close)
+        # uvicorn raises a signal again once it has stopped, for the handler that it found.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, server.handle_exit)
+        server.run([listening])
+
+
+class _Server(uvicorn.Server):
+    def __init__(
+        self, config: uvicorn.Config, started: Callable[[], None], stopping: Callable[[], None]
+    ) -> None:
+        super().__init__(config)
+        self._on_start, self._on_stop = started, stopping
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._on_start()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._on_stop()
+        await super().shutdown(sockets)
+
+
+@contextmanager
+def _claim(state: Path) -> Iterator[None]:
+    """Two coordinators on one folder would each take the other's files for strays."""
+    try:
+        state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = (state / "lock").open("a")
+    except OSError as error:
+        raise InputError(f"cannot use {state} as the state folder: {error.strerror}") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another coordinator is using the state folder {state}") from None
+        (state / "url").unlink(missing_ok=True)
+        yield
+
+
+def _check_tls(settings: Settings) -> None:
+    if settings.tls_cert is None:
+        return
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(settings.tls_cert, settings.tls_key)
+    except OSError as error:
+        files = f"{settings.tls_cert} with the key {settings.tls_key}"
+        raise InputError(f"cannot load the certificate {files}: {error}") from None
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise InputError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+
+
+def _url(listener: socket.socket, tls: bool) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http{'s' * tls}://{f'[{host}]' if ':' in host else host}:{port}"

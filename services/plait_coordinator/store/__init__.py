@@ -1,0 +1,39 @@
+"""What outlives the coordinator's process: rows in SQL, and files in the artifact folder.
+
+The store is used from the event loop's thread alone, and a transaction never spans an `await`. So
+each change is atomic without locks, and what a route has checked still holds when it writes.
+"""
+
+from pathlib import Path
+
+from plait_coordinator.store.blobs import Blobs
+from plait_coordinator.store.database import Database
+from plait_coordinator.store.datasets import Datasets
+from plait_coordinator.store.folder import Folder
+from plait_coordinator.store.jobs import Jobs
+from plait_coordinator.store.journal import Journal
+from plait_coordinator.store.workers import Workers
+
+
+class Store:
+    """Opens the state folder and the database, and brings both up to date."""
+
+    def __init__(self, state: Path, database_url: str | None) -> None:
+        self.database = Database(database_url, state / "plait.db")
+        self.folder = Folder(state / "artifacts")
+        self.transaction = self.database.transaction
+        self.blobs = Blobs(self.database, self.folder)
+        self.datasets = Datasets(self.database)
+        self.jobs = Jobs(self.database)
+        self.journal = Journal(self.database)
+        self.workers = Workers(self.database)
+        self.folder.sweep(keep=self.blobs.files())
+
+    def delete_job(self, job: str) -> None:
+        with self.transaction():
+            self.blobs.delete_all(job)
+            self.jobs.delete(job)
+
+    def close(self) -> None:
+        self.folder.close()
+        self.database.close()

@@ -1,0 +1,119 @@
+"""The artifact folder: files that are written once, under names that no user chooses.
+
+A file means nothing until a row names it, and the row is written only after the file is whole and
+on disk. So a crash can leave a stray file, which the next start sweeps up, but never a torn one.
+"""
+
+import asyncio
+import errno
+import hashlib
+import os
+import shutil
+import uuid
+from collections.abc import AsyncIterable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from plait.errors import PlaitError
+
+# Room that uploads must leave, so that the database can still record why a job failed.
+_RESERVE = 4 << 20
+_BLOCK = 1 << 20
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_SUFFIX = ".blob"
+
+
+class DiskFullError(PlaitError):
+    """The artifact folder has no room for a file."""
+
+
+@dataclass(frozen=True)
+class Blob:
+    """A whole file in the folder."""
+
+    file: str
+    size: int
+    sha256: str
+
+
+class Folder:
+    """Receives and removes files without holding up the event loop."""
+
+    def __init__(self, root: Path) -> None:
+        root.mkdir(parents=True, exist_ok=True)
+        self._root = root
+        self._remover = ThreadPoolExecutor(1, "remover")
+        self._reserve = root / "reserve"
+        with suppress(OSError):
+            if not self._reserve.exists() and self._free() > 4 * _RESERVE:
+                self._reserve.write_bytes(os.urandom(_RESERVE))
+
+    def close(self) -> None:
+        self._remover.shutdown()
+
+    def path(self, blob: Blob) -> Path:
+        return self._root / blob.file
+
+    async def receive(self, chunks: AsyncIterable[bytes], size: int | None) -> Blob:
+        """Write a stream to a new file. `size` is its length, if the sender has told it."""
+        name = uuid.uuid4().hex + _SUFFIX
+        digest, block = hashlib.sha256(), bytearray()
+
+        def write(file: IO[bytes], last: bool) -> None:
+            self._require_room(len(block))
+            digest.update(block)
+            file.write(block)
+            block.clear()
+            if last:
+                self._sync(file)
+
+        try:
+            self._require_room(size or 0)
+            with (self._root / name).open("xb") as file:
+                async for chunk in chunks:
+                    block += chunk
+                    if len(block) >= _BLOCK:
+                        await asyncio.to_thread(write, file, False)
+                await asyncio.to_thread(write, file, True)
+                return Blob(name, file.tell(), digest.hexdigest())
+        except BaseException as error:
+            self.remove(name)
+            if isinstance(error, OSError) and error.errno in _FULL:
+                raise DiskFullError(
+                    f"the coordinator's artifact disk is full ({error.strerror}); "
+                    "delete old jobs or give it more room"
+                ) from None
+            raise
+
+    def remove(self, file: str) -> None:
+        self._remover.submit((self._root / file).unlink, missing_ok=True)
+
+    def sweep(self, keep: Collection[str]) -> None:
+        """Remove the files that no row names."""
+        for path in self._root.glob(f"*{_SUFFIX}"):
+            if path.name not in keep:
+                self.remove(path.name)
+
+    def release_reserve(self) -> None:
+        """Hand the database the room that was set aside, if something else has filled the disk."""
+        if self._free() < _RESERVE:
+            self._reserve.unlink(missing_ok=True)
+
+    def _free(self) -> int:
+        return shutil.disk_usage(self._root).free
+
+    def _require_room(self, size: int) -> None:
+        if self._free() - size < _RESERVE:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def _sync(self, file: IO[bytes]) -> None:
+        file.flush()
+        os.fsync(file.fileno())
+        folder = os.open(self._root, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

@@ -1,0 +1,118 @@
+"""The process from which tasks are forked, so that each starts in milliseconds.
+
+It imports the libraries and runs nothing: a child that is forked after a Polars query or a torch
+operation hangs. It has one thread. When its worker goes, it kills the tasks and ends.
+
+A request is a task's number and a signal for it. Signal 0 starts it, and comes with its socket.
+"""
+
+import gc
+import logging
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+from typing import NoReturn
+
+from plait.api.schemas import AlgorithmInfo
+from plait.task import Algorithm, load_algorithms
+from plait_worker.launcher import REQUEST
+from plait_worker.messages import Catalogue, News, line
+from plait_worker.task import process
+
+
+class _ForkServer:
+    def __init__(self, control: socket.socket, algorithms: dict[str, Algorithm]) -> None:
+        self._control = control
+        self._algorithms = algorithms
+        self._children: dict[int, tuple[int, socket.socket]] = {}
+        self._alarm, self._bell = socket.socketpair()
+        self._bell.setblocking(False)
+        signal.set_wakeup_fd(self._bell.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+
+    def run(self) -> None:
+        try:
+            while True:
+                ready, _, _ = select.select([self._control, self._alarm], [], [])
+                if self._alarm in ready:
+                    self._alarm.recv(4096)
+                    self._reap()
+                if self._control in ready and not self._obey():
+                    return
+        finally:
+            for pid in self._children:
+                os.kill(pid, signal.SIGKILL)
+            for pid in self._children:
+                os.waitpid(pid, 0)
+
+    def _obey(self) -> bool:
+        request, descriptors, _, _ = socket.recv_fds(self._control, REQUEST.size, 1)
+        if not request:
+            return False
+        number, signal_number = REQUEST.unpack(request)
+        if descriptors:
+            channel = socket.socket(fileno=descriptors[0])
+            if (pid := os.fork()) == 0:
+                self._become_task(channel)
+            self._children[pid] = (number, channel)
+            return True
+        # A child is listed until it is reaped, so its pid cannot have gone to another process.
+        for pid, (known, _) in self._children.items():
+            if known == number:
+                os.kill(pid, signal_number)
+        return True
+
+    def _become_task(self, channel: socket.socket) -> NoReturn:
+        try:
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            siblings = [sibling for _, sibling in self._children.values()]
+            for inherited in (self._control, self._alarm, self._bell, *siblings):
+                inherited.close()
+            process.run(channel, self._algorithms)
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    def _reap(self) -> None:
+        for pid in list(self._children):
+            reaped, status = os.waitpid(pid, os.WNOHANG)
+            if reaped:
+                _, channel = self._children.pop(pid)
+                with channel, suppress(OSError):
+                    # The newline ends any line in the middle of which the task died.
+                    channel.sendall(b"\n" + line(News(exit_code=os.waitstatus_to_exitcode(status))))
+
+
+def main() -> None:
+    # A signal to the whole process group is for the worker to act on.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    logging.basicConfig(format="%(message)s")
+    algorithms = load_algorithms()
+    process.warm_up()
+    gc.freeze()
+    infos = [
+        AlgorithmInfo(
+            name=name,
+            version=found.version,
+            summary=found.summary,
+            params=found.schema,
+            builtin=found.builtin,
+        )
+        for name, found in algorithms.items()
+    ]
+    with socket.socket(fileno=int(sys.argv[1])) as control, suppress(ConnectionError):
+        control.sendall(line(Catalogue(algorithms=infos)))
+        _ForkServer(control, algorithms).run()
+    os._exit(0)  # Unloading the libraries would hold up the worker's own end.
+
+
+if __name__ == "__main__":
+    main()

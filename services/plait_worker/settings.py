@@ -1,0 +1,38 @@
+"""What a worker is started with."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from plait.errors import InputError
+from plait.spec.job import NAME_PATTERN, NAME_RULE
+
+
+def _cpus() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Settings:
+    """After SIGTERM, tasks have `grace` seconds to finish their step and checkpoint."""
+
+    url: str
+    token: str = field(repr=False)
+    site: str
+    data: Path
+    slots: int = field(default_factory=_cpus)
+    policy: str = "guarded"
+    redis_url: str | None = field(default=None, repr=False)
+    ca: str | Path | None = None
+    grace: float = 25.0
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(NAME_PATTERN, self.site):
+            raise InputError(f"{self.site!r} is no site name; a name has {NAME_RULE}")
+        if not Path(self.data).is_dir():
+            raise InputError(f"the data folder {self.data} does not exist or is not a folder")
+        if self.slots < 1:
+            raise InputError(f"a worker needs at least 1 slot, not {self.slots}")

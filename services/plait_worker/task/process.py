@@ -1,0 +1,98 @@
+"""One task, from its order to its outcome."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib import import_module
+
+from plait.api.work import Outcome, Start
+from plait.collective import join
+from plait.errors import InputError
+from plait.federation import FederatedTable
+from plait.policy import OPEN
+from plait.readers import FileSource
+from plait.task import Algorithm, run_task
+from plait_worker.messages import Order
+from plait_worker.task import environment
+from plait_worker.task.host import WorkerHost
+from plait_worker.task.outcomes import outcome_of
+from plait_worker.task.reporter import LogHandler, PrintedLines, Reporter
+
+# What the libraries import only on first use, which would otherwise be in every task.
+_LATE_IMPORTS = ("httpcore", "encodings.idna", "numpy.random")
+
+
+def warm_up() -> None:
+    """Do once, before any fork, what is slow and starts no thread."""
+    for module in _LATE_IMPORTS:
+        with suppress(ImportError):
+            import_module(module)
+    environment.describe()
+
+
+def run(channel: socket.socket, algorithms: Mapping[str, Algorithm]) -> None:
+    with channel.makefile("rb") as stream:
+        if not (first := stream.readline()).endswith(b"\n"):
+            return  # The worker has gone.
+    order = Order.model_validate_json(first)
+    is_open = order.policy == OPEN
+    reporter = Reporter(channel, order.assignment.checkpoint_step or 0)
+    logging.basicConfig(
+        level=logging.INFO,
+        format="%(message)s",
+        handlers=[LogHandler(reporter, is_open)],
+        force=True,
+    )
+    logging.getLogger("httpx").setLevel(logging.WARNING)
+    if is_open:
+        sys.stdout = PrintedLines(reporter)
+    try:
+        _compute(order, algorithms, reporter)
+        outcome = Outcome(ending="succeeded")
+    except BaseException as error:
+        outcome = outcome_of(error, is_open)
+        if outcome.traceback is not None:
+            traceback.print_exc()
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+    reporter.finish(outcome)
+
+
+def _compute(order: Order, algorithms: Mapping[str, Algorithm], reporter: Reporter) -> None:
+    work, policy = order.assignment, order.policy
+    job, attempt, rank = work.task
+    host = WorkerHost(order, reporter)
+    signal.signal(signal.SIGTERM, lambda *_: setattr(host, "stopping", True))
+    os.environ["POLARS_MAX_THREADS"] = str(work.threads)
+    environment.thread_pools().limit(limits=work.threads)
+
+    if (algorithm := algorithms.get(work.algorithm)) is None:
+        raise InputError(f"the algorithm {work.algorithm!r} is no longer installed")
+    policy.check_algorithm(order.site, algorithm.name, builtin=algorithm.builtin)
+    source = FileSource(order.data, work.part) if work.part else None
+    if source is not None:
+        policy.check_files(order.site, source.file_names())
+    versions = environment.describe() | {"algorithm": algorithm.version}
+    host.start(Start(fingerprint=source.fingerprint() if source else None, environment=versions))
+
+    # No timeout: the coordinator tells a lost rank from a slow one, by lease and stall limit.
+    with join(
+        work.redis_url, job, rank=rank, size=work.size, timeout=None, attempt=attempt
+    ) as group:
+        reporter.group = group
+        result = run_task(
+            algorithm,
+            work.params,
+            group=group,
+            host=host,
+            data=FederatedTable(group, source, policy, work.axis) if source else None,
+            seed=work.seed,
+            checkpoint_seconds=work.checkpoint_seconds,
+        )
+    if result is not None:
+        host.write_result(result)

@@ -1,0 +1,122 @@
+"""Tells the worker how the task is doing: its progress, its log and at last its outcome."""
+
+import io
+import logging
+import math
+import os
+import socket
+import threading
+import time
+from collections.abc import Mapping
+
+from plait.api.work import Logged, Outcome, Progress
+from plait.collective import Group
+from plait_worker.messages import News, line
+
+_PERIOD_SECONDS = 0.1
+# Ranks wait for each other all the time. It is worth telling only when nothing else happens.
+_STILL_SECONDS = 0.5
+_MAX_LINES, _MAX_LINE_LENGTH, _MAX_METRICS = 10_000, 8000, 200
+
+
+def clean(text: str) -> str:
+    """Text that JSON and any database can hold, cut to a bounded length."""
+    if len(text) > _MAX_LINE_LENGTH:
+        text = f"{text[: _MAX_LINE_LENGTH // 2]} ... {text[-_MAX_LINE_LENGTH // 2 :]}"
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+
+
+class Reporter:
+    """A thread samples the progress, so `report` costs a step next to nothing."""
+
+    def __init__(self, channel: socket.socket, step: int) -> None:
+        self.group: Group | None = None
+        self.activity = 0
+        self._channel = channel
+        self._step = step
+        self._metrics: dict[str, float] = {}
+        self._lines = 0
+        self._lock = threading.RLock()
+        self._last_activity, self._moved_at = 0, time.monotonic()
+        threading.Thread(target=self._sample, name="reporter", daemon=True).start()
+
+    def report(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._step = step
+        self._metrics.update(metrics)
+        self.activity += 1
+
+    def log(self, level: str, message: str) -> None:
+        with self._lock:
+            if self._lines > _MAX_LINES:
+                return
+            if self._lines == _MAX_LINES:
+                level, message = "WARNING", f"the log ends here, at its limit of {_MAX_LINES} lines"
+            logged = Logged(
+                number=self._lines, time=time.time(), level=level[:32], message=clean(message)
+            )
+            self._lines += 1
+            self._send(News(logged=logged))
+
+    def finish(self, outcome: Outcome) -> None:
+        self._send(News(progress=self._progress(), outcome=outcome))
+
+    def _sample(self) -> None:
+        while True:
+            time.sleep(_PERIOD_SECONDS)
+            with self._lock:
+                self._send(News(progress=self._progress()))
+
+    def _progress(self) -> Progress:
+        group, now = self.group, time.monotonic()
+        bytes_sent = group.bytes_sent if group else 0
+        if (activity := self.activity + bytes_sent) != self._last_activity:
+            self._last_activity, self._moved_at = activity, now
+        is_still = now - self._moved_at >= _STILL_SECONDS
+        metrics = list(self._metrics.copy().items())[:_MAX_METRICS]
+        return Progress(
+            step=self._step,
+            activity=activity,
+            bytes_sent=bytes_sent,
+            metrics={clean(name): n if math.isfinite(n) else None for name, n in metrics},
+            waiting_for=tuple(group.waiting_for) if group and is_still else (),
+        )
+
+    def _send(self, news: News) -> None:
+        try:
+            with self._lock:
+                self._channel.sendall(line(news))
+        except OSError:
+            os._exit(1)  # The worker has gone, and nobody else could stop this process.
+
+
+class LogHandler(logging.Handler):
+    """Sends log records to the job's log. A logged exception's text goes only if `is_open`."""
+
+    def __init__(self, reporter: Reporter, is_open: bool) -> None:
+        super().__init__()
+        self._reporter, self._is_open = reporter, is_open
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            message = self.format(record) if self._is_open else record.getMessage()
+        except Exception:
+            self.handleError(record)
+        else:
+            self._reporter.log(record.levelname, message)
+
+
+class PrintedLines(io.TextIOBase):
+    """Stands in for `sys.stdout`, and sends each line to the job's log."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self._begun = ""
+
+    def write(self, text: str) -> int:
+        *lines, self._begun = (self._begun[-_MAX_LINE_LENGTH:] + text).split("\n")
+        for whole in lines:
+            self._reporter.log("INFO", whole)
+        return len(text)
+
+    def fileno(self) -> int:
+        return 1

@@ -1,0 +1,180 @@
+"""A coordinator and workers as real processes, for a test to use and to break.
+
+Workers find the algorithms of `tests.support.trials` by entry point, as they would a user's.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+import redis
+
+from plait.api.client import Client
+
+ROOT = Path(__file__).parents[2]
+TRIALS = ("descent", "misbehave", "files")
+
+_MAIN = """
+import json, logging, pathlib, sys
+from {package}.settings import Settings
+from {package}.{module} import serve
+logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+given = json.loads(sys.argv[1])
+given["{folder}"] = pathlib.Path(given["{folder}"])
+serve(Settings(**given))
+"""
+_COORDINATOR = _MAIN.format(package="plait_coordinator", module="server", folder="state")
+_WORKER = _MAIN.format(package="plait_worker", module="service", folder="data")
+
+
+def eventually(look, what="the condition", timeout=60):
+    """The first true value that `look` gives."""
+    deadline = time.monotonic() + timeout
+    while not (seen := look()):
+        assert time.monotonic() < deadline, f"waited {timeout} s in vain for {what}"
+        time.sleep(0.02)
+    return seen
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Service:
+    """A process with whatever it starts. `log` is the file of all that they print."""
+
+    def __init__(self, program, settings, log, environment=None):
+        self.settings, self.log = settings, log
+        with log.open("ab") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", program, json.dumps(settings, default=str)],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=os.environ | (environment or {}),
+                start_new_session=True,
+            )
+        self.pid = self.process.pid
+
+    @property
+    def alive(self):
+        return self.process.poll() is None
+
+    def require_alive(self):
+        assert self.alive, self.log.read_text()
+
+    def signal(self, number):
+        self.process.send_signal(number)
+
+    def signal_all(self, number):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, number)
+
+    def kill(self):
+        """SIGKILL for the process alone, and none for its children."""
+        self.process.kill()
+        self.process.wait()
+
+    def close(self):
+        if self.alive:
+            self.signal_all(signal.SIGKILL)
+        self.process.wait()
+
+
+class WorkerProcess(Service):
+    @property
+    def site(self):
+        return self.settings["site"]
+
+    @property
+    def id(self):
+        """The id that it has registered under, or None until it has."""
+        lines = [line.split() for line in self.log.read_text().splitlines()]
+        return next((words[3] for words in lines if words[2::2][:2] == ["worker", "serves"]), None)
+
+    def fork_server(self):
+        return next(iter(psutil.Process(self.pid).children()), None)
+
+    def tasks(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            server = self.fork_server()
+            return [task for task in server.children() if is_running(task)] if server else []
+        return []
+
+
+class Cluster:
+    """Keywords beyond `lease` are the coordinator's settings."""
+
+    def __init__(self, folder, redis_url, lease=2.0, **settings):
+        self.folder, self.redis_url, self.lease = Path(folder), redis_url, lease
+        self.state = self.folder / "state"
+        self.token = settings.setdefault("admin_token", os.urandom(12).hex())
+        self.workers = []
+        self._settings = {"state": self.state, "redis_url": redis_url, "port": 0} | settings
+        self._exits = contextlib.ExitStack()
+
+    def __enter__(self):
+        info = self.folder / "packages" / "trials-1.dist-info"
+        info.mkdir(parents=True, exist_ok=True)
+        (info / "METADATA").write_text("Metadata-Version: 2.1\nName: trials\nVersion: 1\n")
+        points = [f"{name} = tests.support.trials:{name}" for name in TRIALS]
+        (info / "entry_points.txt").write_text("\n".join(["[plait.algorithms]", *points]))
+        with self._exits:
+            self.start_coordinator()
+            self.client = self._exits.enter_context(Client(self.url, self.token))
+            headers = {"Authorization": f"Bearer {self.token}"}
+            self.http = self._exits.enter_context(
+                httpx.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False)
+            )
+            self._exits = self._exits.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._exits.close()
+
+    def start_coordinator(self):
+        """Start it, or after a kill start it again at the same address."""
+        address = self.state / "url"
+        address.unlink(missing_ok=True)
+        settings = self._settings | {"lease": self.lease}
+        self.coordinator = Service(_COORDINATOR, settings, self.folder / "coordinator.log")
+        self._exits.callback(self.coordinator.close)
+        eventually(lambda: self.coordinator.require_alive() or address.exists(), "the coordinator")
+        self.url = address.read_text().strip()
+        self._settings["port"] = httpx.URL(self.url).port
+
+    def add_worker(self, site, data=None, *, wait=True, environment=None, **settings):
+        """Keywords are the worker's settings. Unless `wait`, see `wait_for_workers`."""
+        defaults = {"url": self.url, "token": self.token, "slots": 2, "policy": "open"}
+        settings = defaults | {"site": site, "data": data or self.folder} | settings
+        path = os.pathsep.join(map(str, [self.folder / "packages", ROOT]))
+        log = self.folder / f"worker-{len(self.workers)}-{site}.log"
+        worker = WorkerProcess(_WORKER, settings, log, {"PYTHONPATH": path} | (environment or {}))
+        self._exits.callback(worker.close)
+        self.workers.append(worker)
+        if wait:
+            self.wait_for_workers()
+            worker.require_alive()
+        return worker
+
+    def wait_for_workers(self):
+        eventually(lambda: all(w.id for w in self.workers if w.alive), "the workers to register")
+
+    def worker_of(self, job, rank):
+        """The worker that holds a rank of a job."""
+        holder = job.status().tasks[rank].worker
+        return next(worker for worker in self.workers if worker.id == holder)
+
+    def keys_of(self, job):
+        """The names of a job's keys in Redis."""
+        with redis.Redis.from_url(self.redis_url) as server:
+            return server.keys(f"*{job.id}*")
