@@ -1,0 +1,44 @@
+"""Compiles a loop with Numba, and keeps the machine code wherever that is possible.
+
+Numba tries `NUMBA_CACHE_DIR`, the package's folder and the user's cache folder, and raises if it
+can write to none, as in a container with a read-only root. The temporary folder comes next, and
+failing that each process compiles for itself.
+"""
+
+import contextlib
+import os
+import stat
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+
+Loop = TypeVar("Loop", bound=Callable[..., Any])
+
+
+def _private_folder() -> Path:
+    folder = Path(tempfile.gettempdir(), f"plait-numba-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    found = folder.lstat()
+    # A cache is code, so nobody else may be able to write to it.
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o022:
+        raise PermissionError(folder)
+    return folder
+
+
+def compiled(loop: Loop) -> Loop:
+    """`loop` as machine code that releases the GIL."""
+    jit: Any = numba.njit
+    config: Any = numba.config
+    with contextlib.suppress(RuntimeError):
+        return cast(Loop, jit(loop, nogil=True, cache=True))
+    configured = config.CACHE_DIR
+    try:
+        config.CACHE_DIR = str(_private_folder())
+        return cast(Loop, jit(loop, nogil=True, cache=True))
+    except (OSError, RuntimeError):
+        return cast(Loop, jit(loop, nogil=True))
+    finally:
+        config.CACHE_DIR = configured
