@@ -1,0 +1,170 @@
+"""A group in the shape of a torch process group. The methods' names and arguments are torch's."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from plait.collective import Group
+from plait.errors import InputError, UsageError
+from plait.torch import operations
+from plait.torch.work import Work, WorkQueue
+
+NAME = "plait"
+
+Tensors = list[Tensor]
+
+
+def _reduction(options: Any, tensors: Sequence[Tensor]) -> str:
+    given = getattr(options, "reduceOp", options)
+    op: str = "SUM" if given is None else getattr(given, "op", given).name
+    for tensor in tensors:
+        operations.check_reduction(op, tensor)
+    return op
+
+
+def _root(options: Any) -> int:
+    return int(getattr(options, "rootRank", options or 0))
+
+
+class ProcessGroup(dist.ProcessGroup):
+    """Every collective returns at once, and runs after those that were started before it."""
+
+    def __init__(
+        self, group: Group, on_close: Callable[[BaseException | None], object] = lambda _: None
+    ) -> None:
+        super().__init__(group.rank, group.size)  # type: ignore[call-arg]
+        self.group = group
+        self.queue = WorkQueue(group)
+        self._on_close = on_close
+        self._name = self._description = group.name
+
+    def _start(self, result: Any, inputs: Tensors, call: Callable[..., None], *rest: Any) -> Work:
+        return self.queue.submit(lambda: call(self.group, *rest), inputs, result)
+
+    def _one_a_rank(self, tensors: Sequence[Tensor]) -> Tensors:
+        if len(tensors) != self.group.size:
+            raise InputError(f"{self.group.size} ranks need as many tensors, not {len(tensors)}")
+        return list(tensors)
+
+    def _cut(self, tensor: Tensor, sizes: Sequence[int] = ()) -> Tensors:
+        """Views of a piece for each rank: `sizes` rows each, or else equal numbers of elements."""
+        if not tensor.is_contiguous():
+            raise InputError("a tensor that holds a piece for each rank must be contiguous")
+        if sizes:
+            return self._one_a_rank(torch.split(tensor.detach(), list(sizes)))
+        length, rest = divmod(tensor.numel(), self.group.size)
+        if rest:
+            raise InputError(f"{self.group.size} ranks cannot share {tensor.numel()} elements")
+        return list(tensor.detach().view(self.group.size, length))
+
+    def allreduce(self, tensors: Tensor | Tensors, opts: Any = None) -> Work:  # type: ignore[override]
+        each = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+        op = _reduction(opts, each)
+
+        def reduce_each(group: Group) -> None:
+            for tensor in each:
+                operations.all_reduce(group, tensor, op)
+
+        return self._start(each, each, reduce_each)
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
+        return self.allreduce(tensors, opts)
+
+    def reduce(self, tensors: Tensors, opts: Any = None) -> Work:  # type: ignore[override]
+        op = _reduction(opts, tensors)
+        return self._start(tensors, tensors, operations.reduce, *tensors, op, _root(opts))
+
+    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:  # type: ignore[override]
+        return self._start(tensors, tensors, operations.broadcast, *tensors, _root(opts))
+
+    def allgather(self, outputs: list[Tensors], tensors: Tensors, opts: Any = None) -> Work:  # type: ignore[override]
+        targets = self._one_a_rank(*outputs)
+        return self._start(targets, tensors, operations.all_gather, targets, *tensors)
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+        return self._start([output], [tensor], operations.all_gather, self._cut(output), tensor)
+
+    def gather(self, outputs: list[Tensors], tensors: Tensors, opts: Any = None) -> Work:  # type: ignore[override]
+        targets = self._one_a_rank(*outputs) if self.group.rank == _root(opts) else []
+        return self._start(targets, tensors, operations.gather, targets, *tensors, _root(opts))
+
+    def scatter(self, outputs: Tensors, tensors: list[Tensors], opts: Any = None) -> Work:  # type: ignore[override]
+        pieces = self._one_a_rank(*tensors) if self.group.rank == _root(opts) else []
+        return self._start(outputs, pieces, operations.scatter, *outputs, pieces, _root(opts))
+
+    def reduce_scatter(self, outputs: Tensors, tensors: list[Tensors], opts: Any = None) -> Work:  # type: ignore[override]
+        pieces = self._one_a_rank(*tensors)
+        op = _reduction(opts, pieces)
+        return self._start(outputs, pieces, operations.reduce_scatter, *outputs, pieces, op)
+
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+        return self.reduce_scatter([output], [self._cut(tensor.contiguous())], opts)
+
+    def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
+        targets, pieces = self._one_a_rank(outputs), self._one_a_rank(tensors)
+        return self._start(targets, pieces, operations.all_to_all, targets, pieces)
+
+    def all_to_all_single(
+        self, output: Tensor, tensor: Tensor, received: list[int], sent: list[int], opts: Any = None
+    ) -> Work:
+        targets, pieces = self._cut(output, received), self._cut(tensor.contiguous(), sent)
+        return self._start([output], pieces, operations.all_to_all, targets, pieces)
+
+    def barrier(self, opts: Any = None) -> Work:
+        return self._start([], [], Group.barrier)
+
+    def send(self, *_: Any, **__: Any) -> NoReturn:
+        raise UsageError(
+            "the plait backend has collectives only; in place of send and recv, "
+            "broadcast within a new_group of the two ranks"
+        )
+
+    recv = recv_anysource = send
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def shutdown(self) -> None:
+        self.close(None)
+
+    def abort(self) -> None:
+        self.close(UsageError(f"the process group of {self.group.name!r} was aborted"))
+
+    def close(self, error: BaseException | None) -> None:
+        self.queue.close(error)
+        self._on_close(error)
+
+
+@contextmanager
+def process_group(group: Group) -> Iterator[dist.ProcessGroup]:
+    """`group` as a torch process group, for DistributedDataParallel inside an algorithm.
+
+    torch turns an error in the backward pass into a bare RuntimeError. The block raises the group's
+    own error in its place, by which a job tells a lost rank from a bug.
+    """
+    wrapped = ProcessGroup(group)
+    try:
+        yield wrapped
+    except (Exception, KeyboardInterrupt) as error:  # a handover is no failure
+        wrapped.close(error)
+        if type(error) is RuntimeError:
+            group.channels.check()  # raises the group's first failure, which may be this one
+        raise
+    finally:
+        wrapped.close(None)

@@ -1,0 +1,114 @@
+"""What `init_process_group` and `new_group` call: from a Redis URL to a store, and on to groups.
+
+The ranks join one group at the URL. It holds the store and is the default process group. Every
+further process group is a group of its own, named after that run.
+"""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
+from torch.distributed.rendezvous import register_rendezvous_handler
+
+from plait.collective import Group, join
+from plait.errors import InputError, UsageError
+from plait.torch.backend import NAME, ProcessGroup
+from plait.torch.store import RedisStore
+
+_FORM = 'init_method="redis://HOST:PORT/NAME"'
+
+
+class Address(NamedTuple):
+    url: str
+    name: str
+    rank: int
+    size: int
+
+
+def parse(init_method: str) -> Address:
+    """torch puts a rank and a world size that were given as arguments into the query."""
+    parts = urlsplit(init_method)
+    query = dict(parse_qsl(parts.query))
+    if not (name := unquote(parts.path.strip("/"))):
+        raise InputError(f"the URL must end in a name for the run: {_FORM}")
+
+    def number(argument: str) -> int:
+        given = query.pop(argument, os.environ.get(argument.upper()))
+        if given is None:
+            raise InputError(f"set {argument.upper()}, or pass {argument}= to init_process_group")
+        try:
+            return int(given)
+        except ValueError:
+            raise InputError(f"{argument.upper()} must be a whole number, not {given!r}") from None
+
+    rank, size = number("rank"), number("world_size")
+    return Address(parts._replace(path="", query=urlencode(query)).geturl(), name, rank, size)
+
+
+def _seconds(timeout: timedelta) -> float | None:
+    return timeout.total_seconds() or None
+
+
+def _at_exit(close: Callable[[BaseException | None], None], *kept: object) -> Callable[[], None]:
+    """Close when a script ends without `destroy_process_group`, and tell the others if it raised.
+
+    Until then it also keeps Python objects alive that torch holds only by their C++ halves.
+    """
+    owner = os.getpid()
+
+    def leave(*_: object) -> None:
+        if os.getpid() == owner:  # a forked child must not leave in its parent's name
+            close(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+
+    atexit.register(leave, *kept)
+    return lambda: atexit.unregister(leave)
+
+
+def _meet(
+    init_method: str, timeout: timedelta = dist.constants.default_pg_timeout, **_: Any
+) -> Iterator[tuple[RedisStore, int, int]]:
+    url, name, rank, size = parse(init_method)
+    group = join(url, name, rank=rank, size=size, timeout=_seconds(timeout))
+    store = RedisStore(url, group)
+    _at_exit(group.channels.close, store)
+    yield store, rank, size
+
+
+def _join_subgroup(store: RedisStore, options: Any) -> Group:
+    world = store.group
+    name = f"{world.name}/{world.channels.membership.keys.run}/{options.group_id}"
+    # Joining cannot tell a rank that is late from one that has died, and the store can.
+    store.set(f"{name}/{world.rank}", b"")
+    for rank in options.global_ranks_in_group:
+        store.wait_for([f"{name}/{rank}"], options.timeout, [rank])
+    rank, size = options.group_rank, options.group_size
+    return join(store.url, name, rank=rank, size=size, timeout=_seconds(options.timeout))
+
+
+def _create(options: Any, _: object) -> ProcessGroup:
+    store = options.store
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    if not isinstance(store, RedisStore):
+        raise UsageError(f"the {NAME} backend needs init_process_group to be given {_FORM}")
+    group = _join_subgroup(store, options) if options.global_ranks_in_group else store.group
+
+    def leave(error: BaseException | None) -> None:
+        forget()
+        group.channels.close(error)
+
+    created = ProcessGroup(group, on_close=leave)
+    forget = _at_exit(created.close)
+    return created
+
+
+def register() -> None:
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+    for scheme in ("redis", "rediss"):
+        register_rendezvous_handler(scheme, _meet)  # type: ignore[no-untyped-call]

@@ -1,0 +1,173 @@
+"""Threshold compression with error feedback, as a communication hook for DDP.
+
+DDP rebuilds its buckets after a model's first step, so a resumed run takes one step with other
+buckets than the run before it had. Nothing here depends on them: each parameter has an encoder of
+its own, and the ranks' updates are added in rank order. A parameter is known in a checkpoint by its
+place in that first step, which is the same in every run of a model.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
+from torch._C._distributed_c10d import GradBucket
+
+from plait.collective import Group
+from plait.errors import InputError, UsageError
+from plait.tail import NonFiniteError, ThresholdEncoder, Update
+from plait.torch import operations
+from plait.torch.backend import ProcessGroup
+from plait.torch.tensors import fill, on_host
+
+_NOTHING, _NOT_FINITE = b"", None
+
+
+@dataclass
+class _Slot:
+    """One parameter, with the bucket where it was first seen. A small one has no encoder."""
+
+    bucket: int
+    shape: list[int]
+    encoder: ThresholdEncoder | None
+
+
+class ThresholdState:
+    """What `threshold_hook` keeps between steps on one rank, for one model.
+
+    `fraction` is the share of each parameter's elements that a step aims to send. A parameter with
+    fewer than `min_elements` is sent whole. `clip` bounds the residual to that many thresholds.
+    """
+
+    def __init__(
+        self,
+        process_group: dist.ProcessGroup | None = None,
+        *,
+        fraction: float = 3e-3,
+        min_elements: int = 1024,
+        clip: float | None = None,
+    ) -> None:
+        self.process_group = process_group
+        self.bytes_sent = 0
+        """The size of the updates that this rank has sent."""
+        self._options: dict[str, Any] = {"fraction": fraction, "clip": clip}
+        self._min_elements = min_elements
+        self._slots: list[_Slot] = []
+        self._places: dict[Tensor, int] = {}
+        ThresholdEncoder(1, **self._options)  # refuses bad options now, and not in a backward pass
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's residuals and thresholds, as values that `torch.load` accepts."""
+
+        def saved(encoder: ThresholdEncoder) -> dict[str, Any]:
+            return {
+                name: torch.tensor(value) if isinstance(value, np.ndarray) else value
+                for name, value in encoder.state_dict().items()
+            }
+
+        parameters = [
+            {"bucket": s.bucket, "shape": list(s.shape), "encoder": s.encoder and saved(s.encoder)}
+            for s in self._slots
+        ]
+        return {"parameters": parameters, "bytes_sent": self.bytes_sent}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict` of the same rank, model and DDP options."""
+        slots = [self._new_slot(p["bucket"], p["shape"], p["encoder"]) for p in state["parameters"]]
+        for parameter, place in self._places.items():
+            if place < len(slots):
+                _check_fit(slots[place], self._slots[place].bucket, parameter)
+        unsaved = [self._new_slot(s.bucket, s.shape) for s in self._slots[len(slots) :]]
+        self._slots = slots + unsaved[: max(len(self._places) - len(slots), 0)]
+        self.bytes_sent = state["bytes_sent"]
+
+    def _new_slot(self, bucket: int, shape: list[int], saved: Any = None) -> _Slot:
+        size = torch.Size(shape).numel()
+        if saved is None and size < max(self._min_elements, 1):
+            return _Slot(bucket, list(shape), None)
+        encoder = ThresholdEncoder(size, **self._options)
+        if saved is not None:
+            encoder.load_state_dict(
+                {n: v.cpu().numpy() if isinstance(v, Tensor) else v for n, v in saved.items()}
+            )
+        return _Slot(bucket, list(shape), encoder)
+
+    def _slot(self, parameter: Tensor, bucket: int) -> _Slot:
+        if parameter not in self._places:
+            place = len(self._places)
+            if place == len(self._slots):
+                self._slots.append(self._new_slot(bucket, list(parameter.shape)))
+            _check_fit(self._slots[place], bucket, parameter)
+            self._places[parameter] = place
+        return self._slots[self._places[parameter]]
+
+    def _backend(self) -> ProcessGroup:
+        backend = dist.group.WORLD if self.process_group is None else self.process_group
+        if not isinstance(backend, ProcessGroup):
+            raise UsageError(
+                'threshold_hook needs the backend "plait"; where that is not the default process '
+                "group's, give ThresholdState the group"
+            )
+        return backend
+
+
+def _check_fit(slot: _Slot, bucket: int, parameter: Tensor) -> None:
+    if (slot.bucket, slot.shape) != (bucket, list(parameter.shape)):
+        raise InputError(
+            f"the saved ThresholdState is of another model, or of other DDP options: it has shape "
+            f"{slot.shape} in bucket {slot.bucket} where this has {list(parameter.shape)} in "
+            f"bucket {bucket}"
+        )
+
+
+def _encode(slot: _Slot, gradient: NDArray[Any]) -> bytes | None:
+    # DDP throws away what arrives for a parameter that no rank used, so its residual must wait.
+    if not gradient.any():
+        return _NOTHING
+    try:
+        if slot.encoder is None:
+            return Update.dense(gradient).to_bytes()
+        return slot.encoder.encode(gradient).to_bytes()
+    except NonFiniteError:
+        return _NOT_FINITE
+
+
+def _average(group: Group, state: ThresholdState, slots: list[_Slot], buffer: Tensor) -> None:
+    flat = on_host(buffer).to(torch.promote_types(buffer.dtype, torch.float32))
+    sizes = [torch.Size(slot.shape).numel() for slot in slots]
+    gradients = [piece.numpy() for piece in torch.split(flat, sizes)]
+    own = [_encode(slot, gradient) for slot, gradient in zip(slots, gradients, strict=True)]
+    state.bytes_sent += sum(len(message) for message in own if message)
+    gathered = group.meet(f"threshold_hook on {len(sizes)} parameters of {sum(sizes)} in all", own)
+    flat.zero_()
+    for messages in gathered:
+        for message, gradient in zip(messages, gradients, strict=True):
+            if message is _NOT_FINITE:
+                # As after a plain all-reduce every rank sees it, and a GradScaler skips the step.
+                gradient.fill(np.nan)
+            elif message:
+                Update.from_bytes(message).add_into(gradient, 1 / group.size)
+    fill(buffer, flat.to(buffer.dtype), group.rank)
+
+
+def _average_whole(group: Group, buffer: Tensor) -> None:
+    operations.all_reduce(group, buffer.div_(group.size), "SUM")
+
+
+def threshold_hook(state: ThresholdState, bucket: GradBucket) -> torch.futures.Future[Tensor]:
+    """Replace a bucket's gradients by the mean of the ranks' threshold-encoded ones."""
+    backend, buffer = state._backend(), bucket.buffer()
+    is_whole = buffer.is_sparse or buffer.is_complex()
+    slots = [] if is_whole else [state._slot(p, bucket.index()) for p in bucket.parameters()]
+
+    def average() -> None:
+        if is_whole:
+            _average_whole(backend.group, buffer)
+        else:
+            _average(backend.group, state, slots, buffer)
+
+    return backend.queue.submit(average, [buffer], buffer).get_future()
