@@ -17,30 +17,38 @@ Block = Any
 _STRIP_CELLS = 1 << 17  # 1 MiB of doubles stays in a core's cache
 
 
+def is_sparse(block: Block) -> bool:
+    return sparse.issparse(block)
+
+
 def as_block(operand: Any, what: str = "the operand") -> Block:
     """An array of numbers, copied only if it must be."""
-    if sparse.issparse(operand):
+    if is_sparse(operand):
         if operand.ndim == 1:
             return operand.toarray()
-        return sparse.csc_array(operand) if operand.format == "csc" else sparse.csr_array(operand)
+        block = sparse.csc_array(operand) if operand.format == "csc" else sparse.csr_array(operand)
+        if not block.has_canonical_format:  # repeated entries would each count as a cell
+            block = block.copy()
+            block.sum_duplicates()
+        return block
     try:
-        block = np.asarray(operand)
+        array = np.asarray(operand)
     except ValueError:
         raise InputError(f"{what} has rows of different lengths") from None
-    if block.dtype.kind not in "biuf" or block.ndim > 2:
+    if array.dtype.kind not in "biuf" or array.ndim > 2:
         raise InputError(f"{what} must be a number, a vector or a matrix of numbers")
-    return block
+    return array
 
 
 def dense(block: Block) -> NDArray[Any]:
-    return np.asarray(block.toarray() if sparse.issparse(block) else block)
+    return np.asarray(block.toarray() if is_sparse(block) else block)
 
 
 def join(blocks: Sequence[Block], axis: int) -> Block:
     """Concatenate. The result is sparse if any block is."""
     if len(blocks) == 1:
         return blocks[0]
-    if not any(map(sparse.issparse, blocks)):
+    if not any(map(is_sparse, blocks)):
         return np.concatenate(blocks, axis=axis)
     stack = sparse.hstack if axis else sparse.vstack
     return stack([sparse.csr_array(block) for block in blocks], format="csr")
@@ -56,7 +64,7 @@ def rescale(block: Block, center: ArrayLike | None, scale: ArrayLike | None) -> 
     """Centre and scale columns in place."""
     if center is not None:
         block -= np.array(center)
-    if scale is not None and sparse.issparse(block):
+    if scale is not None and is_sparse(block):
         block.data /= np.array(scale)[block.indices]
     elif scale is not None:
         block /= np.array(scale)

@@ -15,6 +15,7 @@ from plait.errors import DataError, InputError
 from plait.federation.encoding import Coded, Encoding, Level, bin_numbers, spell
 from plait.federation.evaluate import Floats, Values
 from plait.federation.formula import Variable, full_codings
+from plait.federation.quantiles import quantiles
 from plait.federation.recipe import Recipe
 from plait.federation.selection import Selection
 from plait.spec.strict import suggest
@@ -37,7 +38,7 @@ def agree_on_encoding(selection: Selection, recipe: Recipe) -> Encoding:
         factors.append(response)
     bins = {selection.resolve(name): how for name, how in options.bins.items()}
     edges = {
-        v: _edges(selection, v, bins[selection.resolve(v.label)])
+        v: _edges(selection, v, bins[selection.resolve(v.label)], options.binning)
         for v in (predictors if bins else ())
         if selection.resolve(v.label) in bins
     }
@@ -130,9 +131,9 @@ def _reference_first(variable: Variable, levels: list[Level]) -> tuple[Level, ..
 
 
 def _edges(
-    selection: Selection, variable: Variable, how: int | Sequence[float]
+    selection: Selection, variable: Variable, how: int | Sequence[float], binning: str
 ) -> tuple[float, ...]:
-    """The given inner edges, or those of so many bins of equal width over the pooled range."""
+    """The given inner edges, or those of so many bins of equal width or count."""
     name = variable.label
     if selection.kinds[variable] != "number":
         raise InputError(f"only numbers can be binned, and {name!r} is {selection.kinds[variable]}")
@@ -142,8 +143,11 @@ def _edges(
         return tuple(map(float, how))
     if not 2 <= how <= MAX_BINS:
         raise InputError(f"{name!r} needs between 2 and {MAX_BINS:,} bins")
-    selection.party.disclose_rows("bins between a minimum and a maximum")
+    selection.party.disclose_rows("bins from extremes or quantiles")
     values = np.asarray(selection.values.get(variable, []), dtype=np.float64)
+    if binning == "count":
+        found = quantiles(selection.party.group, [values], [n / how for n in range(1, how)])[0]
+        return tuple(np.unique(found[np.isfinite(found)]).tolist())
     ends = [np.fmax.reduce(signed, initial=-np.inf) for signed in (-values, values)]
     low, high = selection.party.group.all_reduce(np.array(ends), op="max") * [-1, 1]
     return tuple(np.unique(np.linspace(low, high, how + 1)[1:-1]).tolist()) if low < high else ()

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from plait.errors import InputError
-from plait.federation.blocks import Block, dense
+from plait.federation.blocks import Block, dense, is_sparse
 from plait.federation.spread import Spread
 
 
@@ -35,7 +35,7 @@ def apply_ufunc(ufunc: np.ufunc, operands: Sequence[Spread | Block]) -> Spread:
         if first.records is not None and operand.shape[first.records] > 1:
             first.party.disclose_rows("an operand with a chosen value for each row")
         blocks.append(first.slice_of(operand, split) if operand.shape[split] == length else operand)
-    result = _keeping_zeros(ufunc, blocks) if any(map(sparse.issparse, blocks)) else None
+    result = _keeping_zeros(ufunc, blocks) if any(map(is_sparse, blocks)) else None
     if result is None:
         result = ufunc(*map(dense, blocks))
     if result.shape == first.block.shape:
@@ -45,12 +45,12 @@ def apply_ufunc(ufunc: np.ufunc, operands: Sequence[Spread | Block]) -> Spread:
 
 def _keeping_zeros(ufunc: np.ufunc, blocks: list[Block]) -> Any:
     """The sparse result, if the function leaves zeros as they are; otherwise None."""
-    stored = [block for block in blocks if sparse.issparse(block)]
+    stored = [block for block in blocks if is_sparse(block)]
     shape = np.broadcast_shapes(*(block.shape for block in blocks))
     if any(block.shape != shape for block in stored):
         return None
     with np.errstate(all="ignore"):
-        if np.any(ufunc(*(0.0 if sparse.issparse(block) else block for block in blocks)) != 0):
+        if np.any(ufunc(*(0.0 if is_sparse(block) else block for block in blocks)) != 0):
             return None
     pattern = stored[0] if len(stored) == 1 else (stored[0] != 0) + (stored[1] != 0)
     rows, columns = pattern.tocoo().coords
@@ -58,7 +58,7 @@ def _keeping_zeros(ufunc: np.ufunc, blocks: list[Block]) -> Any:
         return sparse.csr_array(shape)
     values = [
         dense(block[rows, columns])
-        if sparse.issparse(block)
+        if is_sparse(block)
         else np.broadcast_to(block, shape)[rows, columns]
         for block in blocks
     ]

@@ -22,18 +22,37 @@ Mask = NDArray[np.bool_]
 Values = Floats | pl.Series
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide, "%": np.mod,
-    "negative": np.negative, "pmin": np.minimum, "pmax": np.maximum, "abs": np.abs,
-    "log": np.log, "log2": np.log2, "log10": np.log10, "log1p": np.log1p, "exp": np.exp,
-    "sqrt": np.sqrt, "floor": np.floor, "ceil": np.ceil, "sin": np.sin, "cos": np.cos,
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "/": np.divide,
+    "%": np.mod,
+    "negative": np.negative,
+    "pmin": np.minimum,
+    "pmax": np.maximum,
+    "abs": np.abs,
+    "log": np.log,
+    "log2": np.log2,
+    "log10": np.log10,
+    "log1p": np.log1p,
+    "exp": np.exp,
+    "sqrt": np.sqrt,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "sin": np.sin,
+    "cos": np.cos,
     "**": lambda x, y: np.where(np.isnan(x) | np.isnan(y), np.nan, x**y),
     "not": lambda x: 1 - x,
     "and": lambda x, y: np.where((x == 0) | (y == 0), 0.0, x * y),
     "or": lambda x, y: np.where((x == 1) | (y == 1), 1.0, x + y),
 }
 _COMPARE = {
-    "==": operator.eq, "!=": operator.ne, "<": operator.lt,
-    "<=": operator.le, ">": operator.gt, ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
 }
 
 
@@ -69,7 +88,7 @@ def type_of(expression: Expression, types: Mapping[str, ColumnType]) -> ColumnTy
 def evaluate(expression: Expression, columns: Mapping[str, Values], rows: int) -> Values:
     """The values of a checked expression. A plain column is not copied."""
     with np.errstate(all="ignore"):
-        values = _evaluate(expression, columns)
+        values: Values = _evaluate(expression, columns)
     if len(values) == rows:
         return values
     if isinstance(values, pl.Series):

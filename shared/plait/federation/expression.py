@@ -20,11 +20,28 @@ FUNCTIONS = {
 }
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 _SYNONYMS = {
-    "|": "or", "||": "or", "&": "and", "&&": "and", "!": "not", "%in%": "in",
-    "^": "**", "%%": "%", "is.na": "is_missing", "ceiling": "ceil",
+    "|": "or",
+    "||": "or",
+    "&": "and",
+    "&&": "and",
+    "!": "not",
+    "%in%": "in",
+    "^": "**",
+    "%%": "%",
+    "is.na": "is_missing",
+    "ceiling": "ceil",
 }
 _BINDING = {
-    "or": 1, "and": 2, "in": 4, "not": 4, "+": 5, "-": 5, "*": 6, "/": 6, "%": 6, "**": 8,
+    "or": 1,
+    "and": 2,
+    "in": 4,
+    "not": 4,
+    "+": 5,
+    "-": 5,
+    "*": 6,
+    "/": 6,
+    "%": 6,
+    "**": 8,
     **dict.fromkeys(COMPARISONS, 4),
 }
 _NOT, _SIGN = 3, 7

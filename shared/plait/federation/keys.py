@@ -10,7 +10,7 @@ from plait.federation.party import Party
 
 
 def compare_keys(party: Party, columns: Columns, key: str) -> None:
-    """Collective. Only digests of the key column travel; halving finds the first row that differs."""
+    """Collective. Only digests of the keys travel; halving finds the first row that differs."""
     group, name = party.group, columns.resolve(key)
     for rank, site in enumerate(columns.sites):
         if name not in columns.held(rank):
@@ -29,10 +29,10 @@ def compare_keys(party: Party, columns: Columns, key: str) -> None:
         return
     while different - same > 1:
         middle = (same + different) // 2
-        if (rank := odd_rank(middle)) is None:
+        if (found := odd_rank(middle)) is None:
             same = middle
         else:
-            different, odd = middle, rank
+            different, odd = middle, found
     places = group.all_gather(columns.place(same))
     raise DataError(
         f"the rows do not match: the key {key!r} differs at {places[0]} and {places[odd]}"

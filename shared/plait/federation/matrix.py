@@ -18,7 +18,13 @@ from plait.federation.evaluate import Floats
 from plait.federation.moments import Moments
 from plait.federation.party import Party
 from plait.federation.products import multiply
-from plait.federation.reductions import Reduction, column_moments, reduce_all, reduce_columns
+from plait.federation.reductions import (
+    Reduction,
+    column_moments,
+    column_quantiles,
+    reduce_all,
+    reduce_columns,
+)
 from plait.federation.spread import Spread
 from plait.policy import OPEN, Policy
 from plait.spec.maps import FederationMap
@@ -95,6 +101,12 @@ class FederatedMatrix(NDArrayOperatorsMixin):
         group, split = self._spread.party.group, self._spread.split
         return slicing.broadcast_sliced(group, operand, self.map, split, transposed, root)
 
+    def broadcast(self, operand: Any, root: int = 0) -> Block:
+        """Send every rank the whole of the root's operand, dense or sparse."""
+        group = self._spread.party.group
+        packed = slicing.pack(as_block(operand)) if group.rank == root else None
+        return slicing.unpack(group.broadcast(packed, root=root))
+
     def collect(self) -> Block:
         """The whole matrix, at every rank. This is row-level, so a site's policy may refuse it."""
         whole = self._spread.gather()
@@ -118,6 +130,11 @@ class FederatedMatrix(NDArrayOperatorsMixin):
     def max(self, axis: int | None = None) -> Any:
         return self._reduce("max", axis)
 
+    def quantile(self, probabilities: Sequence[float]) -> Floats:
+        """Exact quantiles of each column, a row for each probability. They are row-level."""
+        found = column_quantiles(self._spread, probabilities)
+        return found if self.ndim == 2 else found[:, 0]
+
     def moments(self, weights: Floats | None = None, cross: bool = False) -> Moments:
         """The columns' count, means and squared deviations, or with `cross` all their products.
 
@@ -132,15 +149,10 @@ class FederatedMatrix(NDArrayOperatorsMixin):
     def mmchain(self, v: Any, weights: Any = None, y: Any = None) -> Any:
         """X'(weights * (Xv - y)), which takes one round if X is split by rows."""
         inner = self @ v
-        for operand, combine in ((y, np.subtract), (weights, np.multiply)):
-            if operand is not None:
-                operand = operand if isinstance(operand, FederatedMatrix) else as_block(operand)
-                if operand.ndim == 1 and inner.ndim == 2:  # one value a row, not one a column
-                    is_federated = isinstance(operand, FederatedMatrix)
-                    operand = _wrap(operand._spread) if is_federated else operand[:, None]
-                elif operand.ndim > inner.ndim:
-                    raise InputError("with a vector v, the weights and y must be vectors too")
-                inner = combine(inner, operand)
+        if y is not None:
+            inner = inner - _by_row(y, inner.ndim)
+        if weights is not None:
+            inner = inner * _by_row(weights, inner.ndim)
         return self.T @ inner
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
@@ -202,6 +214,16 @@ def _as_column(block: Block) -> Block:
 def _as_matrix(side: Any, as_row: bool) -> Spread | Block:
     matrix = side._spread if isinstance(side, FederatedMatrix) else _as_column(side)
     return matrix.transpose() if as_row and side.ndim == 1 else matrix
+
+
+def _by_row(operand: Any, ndim: int) -> Any:
+    """An operand with a value for each row, shaped to meet a matrix or a vector."""
+    operand = operand if isinstance(operand, FederatedMatrix) else as_block(operand)
+    if operand.ndim > ndim:
+        raise InputError("with a vector v, the weights and y must be vectors too")
+    if operand.ndim == ndim:
+        return operand
+    return _wrap(operand._spread) if isinstance(operand, FederatedMatrix) else _as_column(operand)
 
 
 def _matmul(left: Any, right: Any) -> Any:

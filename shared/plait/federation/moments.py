@@ -8,10 +8,9 @@ or none is no special case.
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import sparse
 
 from plait.collective import Group
-from plait.federation.blocks import Block, dense, strips
+from plait.federation.blocks import Block, dense, is_sparse, strips
 from plait.federation.evaluate import Floats
 
 
@@ -45,7 +44,7 @@ def moments(
         unknown = np.full((width, width) if cross else width, np.nan)
         return Moments(0.0, np.full(width, np.nan), unknown)
     rough = sums[1:] / count
-    if sparse.issparse(block) and not cross:
+    if is_sparse(block) and not cross:
         sums = total(*_sparse_deviations(block.tocoo(), weight, rough))
     else:
         sums = total(*_deviations(block, weight, rough, cross))
@@ -61,7 +60,7 @@ def moments(
 def _deviations(block: Block, weight: Floats, mean: Floats, cross: bool) -> tuple[Floats, Floats]:
     first = np.zeros(len(mean))
     second = np.zeros((len(mean), len(mean)) if cross else len(mean))
-    block = block.tocsr() if sparse.issparse(block) else block
+    block = block.tocsr() if is_sparse(block) else block
     for strip in strips(*block.shape):
         root = np.sqrt(weight[strip])
         part = dense(block[strip]) - mean

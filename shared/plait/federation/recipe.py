@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import get_args
+from typing import Literal, get_args
 
 from plait.errors import InputError, UsageError
 from plait.federation.expression import names_in
@@ -22,6 +22,7 @@ class Options:
     missing: Missing | None = None
     categorical: Sequence[str] = ()
     bins: Mapping[str, int | Sequence[float]] = field(default_factory=dict)
+    binning: Literal["width", "count"] = "width"
     drop_first: bool = False
     center: bool = False
     scale: bool = False

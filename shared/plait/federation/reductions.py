@@ -1,15 +1,17 @@
 """Sums, extremes and moments of a federated matrix, over all of it or down its columns."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
-from scipy import sparse
 
 from plait.collective import Group
-from plait.federation.blocks import Block, dense
+from plait.errors import InputError
+from plait.federation.blocks import Block, dense, is_sparse
 from plait.federation.evaluate import Floats
 from plait.federation.moments import Moments, moments
+from plait.federation.quantiles import quantiles
 from plait.federation.spread import Spread, doubles
 
 Reduction = Literal["sum", "mean", "var", "std", "min", "max"]
@@ -34,7 +36,7 @@ def reduce_all(matrix: Spread, how: Reduction, ddof: int) -> float:
         matrix.party.disclose_rows("minima and maxima")
     block = doubles(matrix.block)
     weights = None
-    if sparse.issparse(block):  # the stored entries, and one zero that stands for all the others
+    if is_sparse(block):  # the stored entries, and one zero that stands for all the others
         zeros = block.shape[0] * block.shape[1] - block.nnz
         weights = np.append(np.ones(block.nnz), [zeros] if zeros else [])
         block = np.append(block.data, [0.0] if zeros else [])
@@ -56,6 +58,18 @@ def column_moments(matrix: Spread, weights: Floats | None, cross: bool) -> Momen
     mine = moments(None, block, weights)
     both = replace(matrix.with_block(np.stack([mine.mean, mine.m2])), records=None).gather()
     return Moments(mine.count, both[0], both[1])
+
+
+def column_quantiles(matrix: Spread, probabilities: Sequence[float]) -> Floats:
+    """Collective. Missing values are passed over."""
+    if not all(0 <= probability <= 1 for probability in probabilities):
+        raise InputError("a quantile's probability lies between 0 and 1")
+    matrix.party.disclose_rows("exact quantiles")
+    columns = list(dense(doubles(matrix.block)).T)
+    if matrix.split == 0:
+        return np.asarray(quantiles(matrix.party.group, columns, list(probabilities))).T
+    mine = np.array([np.nanquantile(column, probabilities) for column in columns])
+    return np.asarray(matrix.with_block(mine.reshape(-1, len(probabilities)).T).gather())
 
 
 def _reduce(

@@ -158,7 +158,7 @@ class Selection:
 
     def _treat(self, gaps: Mask, label: str, missing: Missing, needed: bool) -> None:
         if missing == "error":
-            self._refuse(gaps, f"{label} is missing; `where` can skip rows, by is_missing()")
+            self._refuse(gaps, f"{label} is missing; set `missing` to drop or impute")
         elif missing == "drop" or needed:
             self.kept &= ~gaps
 

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from plait.collective import Group
 from plait.errors import InputError
-from plait.federation.blocks import Block, as_block, join
+from plait.federation.blocks import Block, as_block, is_sparse, join
 from plait.spec.maps import FederationMap
 
 _THREADS_FROM_BYTES = 1 << 20  # below this, starting threads takes longer than the copies
@@ -44,7 +44,7 @@ def encode_slices(
     def encode(rank: int) -> Any:
         return pack(cut(operand, layout.intervals(rank, split), axis))
 
-    size = operand.data.nbytes if sparse.issparse(operand) else operand.nbytes
+    size = operand.data.nbytes if is_sparse(operand) else operand.nbytes
     threads = threads or (min(len(ranks), os.cpu_count() or 1) if size > _THREADS_FROM_BYTES else 1)
     if threads == 1:
         return [encode(rank) for rank in ranks]
@@ -70,7 +70,7 @@ def broadcast_sliced(
 
 def pack(block: Block) -> Any:
     """A block as a value that a group can send. A sparse one stays sparse."""
-    if not sparse.issparse(block):
+    if not is_sparse(block):
         return np.ascontiguousarray(block)
     return [block.format, list(map(int, block.shape)), block.data, block.indices, block.indptr]
 

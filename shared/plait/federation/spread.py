@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
 from plait.errors import InputError
-from plait.federation.blocks import Block, dense, join
+from plait.federation.blocks import Block, dense, is_sparse, join
 from plait.federation.party import Party
 from plait.federation.slicing import cut, pack, unpack
 from plait.spec.maps import FederationMap
@@ -93,6 +92,6 @@ class Spread:
 
 def doubles(block: Block) -> Block:
     """Sums of truth values or small integers must not wrap round."""
-    if sparse.issparse(block):
+    if is_sparse(block):
         return block.astype(np.float64, copy=False)
     return np.asarray(block, dtype=np.float64)

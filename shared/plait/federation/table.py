@@ -34,8 +34,8 @@ from plait.spec.part import Axis
 class FederatedTable:
     """A table of which this task holds some rows or, along the axis "columns", some columns.
 
-    It is lazy: nothing is read until it is needed. But for `where` and `disclose`, its methods are collective,
-    so every rank calls them in the same order with the same arguments.
+    It is lazy: nothing is read until it is needed. But for `where` and `disclose`, its methods are
+    collective, so every rank calls them in the same order with the same arguments.
     """
 
     def __init__(self, group: Group, source: Source, policy: Policy, axis: Axis = "rows") -> None:
@@ -96,7 +96,8 @@ class FederatedTable:
         missing: "error" (the default for a list), "drop" (for a formula), "keep" as NaN, or
             "impute" the pooled mean or most common level.
         categorical: columns of numbers to treat as factors.
-        bins: for a column, its bins' inner edges, or a number of bins of equal width.
+        bins: for a column, its bins' inner edges, or a number of bins.
+        binning: whether a number of bins are equal in "width" or in "count".
         drop_first: give a factor's first level no column.
         center, scale: subtract each column's pooled mean; divide by its standard deviation.
         sparse: whether `local` is a SciPy CSR array. By default it is for a sparse file's columns.

@@ -7,12 +7,15 @@ may be empty, since a site may have no rows.
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import NonNegativeInt, model_validator
 
 from plait.errors import InputError
 from plait.spec.strict import StrictModel
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 Kind = Literal["ROW", "COL", "FULL", "BROADCAST", "PART", "OTHER"]
 Alignment = Literal["FULL", "ROW", "COL", "FULL_T", "ROW_T", "COL_T"]
@@ -65,9 +68,11 @@ class FederationMap(StrictModel):
         shape = max(piece.rows[1] for piece in pieces), max(piece.columns[1] for piece in pieces)
         if kind is None:
             split = (_SPLIT_KINDS[axis] for axis in (0, 1) if _span(pieces, shape, 1 - axis))
-            kind = "FULL" if len(pieces) == 1 else next(split, "OTHER")
+            kind = next(split, "OTHER")
+            if len(pieces) == 1 and pieces[0].rows[0] == pieces[0].columns[0] == 0:
+                kind = "FULL"
         _check(kind, shape, pieces)
-        return cls.model_construct(kind=kind, shape=shape, pieces=tuple(pieces))
+        return cls(kind=kind, shape=shape, pieces=tuple(pieces))
 
     @classmethod
     def split(cls, axis: int, lengths: Sequence[int], across: int, sites: Sequence[str]) -> Self:
@@ -131,6 +136,20 @@ class FederationMap(StrictModel):
             name: self._places(ours) == other._places(theirs)
             for name, (ours, theirs) in _ALIGNMENTS.items()
         }
+
+    def assemble(self, blocks: Sequence["NDArray[Any]"]) -> "NDArray[Any]":
+        """The whole, from a block for each piece: one of the copies, the sum, or each in place."""
+        shapes = [(piece.length(0), piece.length(1)) for piece in self.pieces]
+        if [block.shape for block in blocks] != shapes:
+            raise InputError(f"the pieces need blocks of the shapes {shapes}")
+        if self.kind == "BROADCAST":
+            return blocks[0]
+        import numpy as np  # here, since clients load maps and should start quickly
+
+        whole = np.zeros(self.shape, np.result_type(*blocks))
+        for piece, block in zip(self.pieces, blocks, strict=True):
+            whole[slice(*piece.rows), slice(*piece.columns)] += block
+        return whole
 
     def _places(self, axes: tuple[int, ...]) -> set[tuple[Any, ...]]:
         return {

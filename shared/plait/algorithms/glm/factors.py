@@ -15,6 +15,8 @@ from plait.algorithms.glm.families import Floats
 from plait.algorithms.glm.sums import Sums, triangular
 
 _GRAM_CONDITION = 1e3
+_SURPLUS_CONDITION = 1e6
+_LEAST_CURVATURE = 0.1
 _ALIASED_SHARE = 1e-10  # of a column's own spread
 _ROUNDING = 2e-14  # of the numbers that cancel in it; files often keep only 15 digits
 
@@ -48,6 +50,23 @@ def factorize(sums: Sums, kept: NDArray[np.bool_]) -> Factor:
     return Factor(np.full_like(r, np.nan) if singular else inverse, _norms(r))
 
 
+def newton_step(sums: Sums, factor: Factor, kept: NDArray[np.bool_]) -> tuple[Floats, float]:
+    """The step from the measured point, and the score's squared length in standard errors.
+
+    The expected information alone converges slowly, or not at all, under a link that is not
+    canonical. So the step uses the observed one, made positive, where rounding leaves enough of it.
+    """
+    direction = whitened = sums.score[kept] @ factor.inverse
+    if sums.surplus.size and factor.condition < _SURPLUS_CONDITION:
+        relative = factor.inverse.T @ sums.surplus[np.ix_(kept, kept)] @ factor.inverse
+        if np.isfinite(relative).all():
+            excess, axes = np.linalg.eigh(relative)
+            direction = axes @ (whitened @ axes / np.maximum(np.abs(1 + excess), _LEAST_CURVATURE))
+    step = np.zeros(len(kept))
+    step[kept] = factor.inverse @ direction
+    return step, float(whitened @ whitened)
+
+
 def independent_columns(r: Floats, center: Floats) -> NDArray[np.bool_]:
     """False for each column that the ones before it explain, to within rounding.
 
@@ -65,7 +84,7 @@ def independent_columns(r: Floats, center: Floats) -> NDArray[np.bool_]:
         else:
             kept[column] = False
             if r.shape[1] > 1:
-                r = qr_delete(np.eye(len(r)), r, at, which="col", check_finite=False)[1]
+                r = np.asarray(qr_delete(np.eye(len(r)), r, at, which="col")[1], dtype=np.float64)
     return kept
 
 

@@ -19,8 +19,12 @@ LinkName = Literal["identity", "log", "logit", "probit", "cloglog", "inverse", "
 
 @dataclass(frozen=True)
 class Link:
+    """`bend` is the mean's second derivative over its first. A tail is a limit at infinity."""
+
     forward: Callable[[Any], Any]
     inverse: Callable[[Floats], tuple[Floats, Floats, Floats]]
+    bend: Callable[[Floats], Any]
+    has_tail: bool = False
 
     def mean(self, eta: Floats) -> Floats:
         return self.inverse(eta)[0]
@@ -49,24 +53,34 @@ def _log(eta: Floats) -> tuple[Floats, Floats, Floats]:
     return mean, -np.expm1(eta), mean
 
 
+def _inverse(eta: Floats) -> tuple[Floats, Floats, Floats]:
+    mean = 1 / eta
+    return mean, 1 - mean, -(mean**2)
+
+
 def _sqrt(eta: Floats) -> tuple[Floats, Floats, Floats]:
     mean = np.where(eta > 0, eta**2, np.nan)
     return mean, 1 - mean, 2 * eta
 
 
 LINKS: dict[LinkName, Link] = {
-    "identity": Link(np.positive, lambda eta: (eta, 1 - eta, np.ones_like(eta))),
-    "log": Link(np.log, _log),
-    "logit": Link(logit, _logit),
-    "probit": Link(ndtri, _probit),
-    "cloglog": Link(lambda mean: np.log(-np.log1p(-mean)), _cloglog),
-    "inverse": Link(np.reciprocal, lambda eta: (1 / eta, 1 - 1 / eta, -(eta**-2))),
-    "sqrt": Link(np.sqrt, _sqrt),
+    "identity": Link(np.positive, lambda eta: (eta, 1 - eta, np.ones_like(eta)), np.zeros_like),
+    "log": Link(np.log, _log, np.ones_like, has_tail=True),
+    "logit": Link(logit, _logit, lambda eta: -np.tanh(eta / 2), has_tail=True),
+    "probit": Link(ndtri, _probit, lambda eta: -np.clip(eta, -25, 25), has_tail=True),
+    "cloglog": Link(
+        lambda mean: np.log(-np.log1p(-mean)),
+        _cloglog,
+        lambda eta: -np.expm1(np.minimum(eta, 5.7)),
+        has_tail=True,
+    ),
+    "inverse": Link(np.reciprocal, _inverse, lambda eta: -2 / eta),
+    "sqrt": Link(np.sqrt, _sqrt, np.reciprocal),
 }
 
 
 class Family:
-    """The gaussian family, which the others adapt. The first of `links` is the default."""
+    """The gaussian family, which the others adapt. The first of `links` is canonical."""
 
     links: tuple[LinkName, ...] = ("identity", "log", "inverse")
     has_dispersion = True
@@ -82,6 +96,10 @@ class Family:
     def spread(self, mean: Floats, rest: Floats) -> Floats:
         """The root of the variance function. It is not positive for an impossible mean."""
         return np.ones_like(mean)
+
+    def growth(self, mean: Floats, rest: Floats) -> Floats:
+        """The derivative of the variance function's logarithm."""
+        return np.zeros_like(mean)
 
     def residual(self, y: Floats, mean: Floats, rest: Floats) -> Floats:
         return y - mean
@@ -111,6 +129,9 @@ class Binomial(Family):
 
     def spread(self, mean: Floats, rest: Floats) -> Floats:
         return np.sqrt(mean * rest)
+
+    def growth(self, mean: Floats, rest: Floats) -> Floats:
+        return 1 / mean - 1 / rest
 
     def residual(self, y: Floats, mean: Floats, rest: Floats) -> Floats:
         return y * rest - (1 - y) * mean
@@ -144,6 +165,9 @@ class Poisson(Family):
     def spread(self, mean: Floats, rest: Floats) -> Floats:
         return np.sqrt(mean)
 
+    def growth(self, mean: Floats, rest: Floats) -> Floats:
+        return 1 / mean
+
     def deviance(self, y: Floats, mean: Floats, rest: Floats) -> Floats:
         return 2 * (y * _log_ratio(np.where(y > 0, y, mean), mean) - (y - mean))
 
@@ -161,8 +185,15 @@ class Gamma(Family):
     def allows(self, y: Floats) -> NDArray[np.bool_]:
         return y > 0
 
+    def start(self, y: Floats, average: float) -> Floats:
+        # The logarithms of skewed responses lie far below that of their mean.
+        return (y + average) / 2
+
     def spread(self, mean: Floats, rest: Floats) -> Floats:
         return mean
+
+    def growth(self, mean: Floats, rest: Floats) -> Floats:
+        return 2 / mean
 
     def deviance(self, y: Floats, mean: Floats, rest: Floats) -> Floats:
         return 2 * ((y - mean) / mean - _log_ratio(y, mean))

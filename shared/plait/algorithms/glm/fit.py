@@ -1,9 +1,9 @@
-"""Fisher scoring with step halving, one pass over the rows at a time.
+"""Newton's method with step halving, one pass over the rows at a time.
 
 A pass measures the point `beta + step`. If it is worse than `beta`, or impossible, the step is
 halved. Otherwise it becomes `beta` and gives the next step. The fit ends at a point whose own step
 is negligible, so the covariance is that of the final estimate. A step's size is its decrement,
-step' X'WX step: the fall in deviance that it promises, which can be measured far below the
+score' inv(X'WX) score: the fall in deviance that it promises, which can be measured far below the
 rounding of the deviance itself. Rank 0 decides for all, so that unlike CPUs cannot disagree.
 """
 
@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from plait.algorithms.glm.factors import Factor, factorize, independent_columns
+from plait.algorithms.glm.factors import Factor, factorize, independent_columns, newton_step
 from plait.algorithms.glm.families import Floats
 from plait.algorithms.glm.sums import Problem, Sums
 
@@ -35,6 +35,7 @@ class Progress:
     norms: Floats  # of the columns, at the start
     deviance: float = np.inf
     decrement: float = np.inf
+    descent: float = np.inf  # score @ step
     pearson: float = np.nan
     iterations: int = 0
     halvings: int = 0
@@ -66,9 +67,9 @@ class Fit:
         sums = problem.measure(point, now.needs_qr, watched)
         with np.errstate(all="ignore"):
             factor = factorize(sums, now.kept) if group.rank == 0 else None
-            if not sums.is_factor and sums.is_finite:
-                if not group.broadcast(factor and factor.suits_gram):
-                    sums, factor = problem.measure(point, True, watched), None
+            is_on_trial = not sums.is_factor and sums.is_finite
+            if is_on_trial and not group.broadcast(factor and factor.suits_gram):
+                sums, factor = problem.measure(point, True, watched), None
             if group.rank == 0:
                 if point is None and sums.is_factor:
                     now.kept, factor = independent_columns(sums.information, problem.center), None
@@ -78,9 +79,7 @@ class Fit:
 
     def _decide(self, sums: Sums, factor: Factor) -> None:
         now = self.progress
-        whitened = sums.score[now.kept] @ factor.inverse
-        step, decrement = np.zeros_like(now.beta), float(whitened @ whitened)
-        step[now.kept] = factor.inverse @ whitened
+        step, decrement = newton_step(sums, factor, now.kept)
         is_sound = sums.is_finite and bool(np.isfinite(step).all())
         if not now.iterations:
             # The first step leads from zero. Should it go too far, halving falls back on `beta`.
@@ -97,16 +96,17 @@ class Fit:
         now.outcome = self._outcome(sums, decrement, noise)
         now.beta, now.step, now.decrement = now.beta + now.step, step, decrement
         now.deviance, now.pearson = float(sums.deviance), float(sums.pearson)
+        now.descent = float(sums.score @ step)
         now.needs_qr, now.halvings = not factor.suits_gram, 0
         now.iterations += now.outcome is None
 
     def _overshot(self, sums: Sums, noise: float) -> bool:
-        """Whether the deviance rose, or climbs at the new point half as steeply as it had fallen."""
+        """Whether the deviance rose, or now climbs half as steeply as it had fallen."""
         now = self.progress
         if now.decrement <= noise:
             return False
         slack = 1e-9 * abs(now.deviance) + np.sqrt(abs(now.deviance) * noise) + noise + self._flat()
-        promised = now.decrement / 2**now.halvings
+        promised = now.descent / 2**now.halvings
         return bool(sums.deviance > now.deviance + slack or sums.score @ now.step < -promised / 2)
 
     def _outcome(self, sums: Sums, decrement: float, noise: float) -> Outcome | None:
@@ -136,4 +136,4 @@ class Fit:
         return 0.0 if problem.family.has_dispersion else _FLAT * problem.weight / problem.rows
 
     def _may_be_separated(self) -> bool:
-        return self.progress.decrement < self._flat()
+        return self.problem.link.has_tail and self.progress.decrement < self._flat()

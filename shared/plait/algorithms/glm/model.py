@@ -8,6 +8,7 @@ import numpy as np
 from plait.algorithms.glm.families import FAMILIES, LINKS
 from plait.algorithms.glm.fit import Fit
 from plait.algorithms.glm.params import GlmParams
+from plait.algorithms.glm.prediction import predict_means
 from plait.algorithms.glm.summary import as_csv, coefficients, term_table, warnings_of
 from plait.algorithms.glm.sums import Problem
 from plait.errors import DataError, InputError
@@ -17,7 +18,7 @@ from plait.task import Task, algorithm
 _NULL_ITERATIONS = 100
 
 
-@algorithm("glm", params=GlmParams)
+@algorithm("glm", params=GlmParams, predict=predict_means)
 def glm(task: Task, params: GlmParams) -> dict[str, Any]:
     """Fit a generalised linear model from a formula, with standard errors and intervals."""
     if task.data.axis != "rows":

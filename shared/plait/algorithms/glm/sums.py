@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import qr
 
-from plait.algorithms.glm.families import Family, Floats, Link
+from plait.algorithms.glm.families import LINKS, Family, Floats, Link
 from plait.collective import Group
 from plait.federation import strips
 
@@ -18,6 +18,7 @@ from plait.federation import strips
 class Sums:
     """Sums over all sites. `information` is X'WX, or if `is_factor` an R for which R'R is that.
 
+    `surplus` is the observed information less that; it has no rows under a canonical link.
     `moved` is the weighted sum of the squared changes that the watched step makes to X @ beta.
     """
 
@@ -27,6 +28,7 @@ class Sums:
     score: Floats
     information: Floats
     is_factor: bool
+    surplus: Floats
 
     @property
     def is_finite(self) -> bool:
@@ -48,6 +50,7 @@ class Problem:
     ) -> None:
         self.group, self.x, self.y, self.intercept = group, x, y, intercept
         self.family, self.link = model
+        self.is_canonical = self.link is LINKS[self.family.links[0]]
         self.weights = np.ones(len(y)) if weights is None else weights
         self.offset = np.broadcast_to(0.0, len(y)) if offset is None else offset
         own = [len(y), self.weights.sum(), self.weights @ y, self.weights @ self.offset]
@@ -74,27 +77,33 @@ class Problem:
         width = self.x.shape[1]
         scalars, score = np.zeros(3), np.zeros(width)
         information = np.zeros((0 if factor else width, width))
+        surplus = np.zeros((0 if self.is_canonical or beta is None else width, width))
         with np.errstate(all="ignore"):
             for strip in strips(*self.x.shape):
                 x, weights = np.subtract(self.x[strip], self.center, order="F"), self.weights[strip]
-                root, pearson, deviance = self._rows(strip, None if beta is None else x @ beta)
+                root, pearson, deviance, extra = self._rows(
+                    strip, None if beta is None else x @ beta
+                )
                 moved = 0 if watched is None else weights @ (x @ watched) ** 2
-                scalars += weights @ deviance, pearson @ pearson, moved
+                scalars += np.array([weights @ deviance, pearson @ pearson, moved])
                 x *= root[:, None]
                 score += pearson @ x
                 if factor:
                     information = triangular(np.vstack([information, x]))
                 else:
                     information += x.T @ x
-        added = [scalars, score] if factor else [scalars, score, information.ravel()]
-        totals = self.group.all_reduce(np.concatenate(added))
+                if extra is not None:
+                    surplus += x.T @ (x * extra[:, None])
+        added = [scalars, score, surplus, information[:0] if factor else information]
+        totals = self.group.all_reduce(np.concatenate([part.ravel() for part in added]))
+        ends = np.cumsum([part.size for part in added])
+        scalars, score, surplus, gram = (
+            totals[end - part.size : end].reshape(part.shape)
+            for part, end in zip(added, ends, strict=True)
+        )
         if factor:
-            information = _square(
-                triangular(np.vstack(self.group.all_gather(_square(information))))
-            )
-        else:
-            information = totals[3 + width :].reshape(width, width)
-        return Sums(totals[0], totals[1], totals[2], totals[3 : 3 + width], information, factor)
+            gram = triangular(np.vstack(self.group.all_gather(_square(information))))
+        return Sums(scalars[0], scalars[1], scalars[2], score, gram, factor, surplus)
 
     def touches_boundary(self, beta: Floats) -> bool:
         """Whether some fitted mean has all but reached a limit of what the family allows."""
@@ -106,8 +115,10 @@ class Problem:
             ]
         return bool(self.group.all_reduce(np.array([np.sum(~(np.array(nudged) > 0))]))[0])
 
-    def _rows(self, strip: slice, linear: Floats | None) -> tuple[Floats, Floats, Floats]:
-        """For each row, the signed root of its working weight, its residual and its deviance."""
+    def _rows(
+        self, strip: slice, linear: Floats | None
+    ) -> tuple[Floats, Floats, Floats, Floats | None]:
+        """Each row's signed root of its working weight, Pearson residual, deviance and surplus."""
         y, family, offset = self.y[strip], self.family, self.offset[strip]
         eta = (
             self.link.forward(family.start(y, self.average)) if linear is None else linear + offset
@@ -116,9 +127,12 @@ class Problem:
         spread = family.spread(mean, rest)
         precision = np.sqrt(self.weights[strip]) / np.where(spread > 0, spread, np.nan)
         residual = family.residual(y, mean, rest)
+        surplus = None
         if linear is None:
             residual = residual + slope * (eta - offset)
-        return slope * precision, residual * precision, family.deviance(y, mean, rest)
+        elif not self.is_canonical:
+            surplus = residual * (family.growth(mean, rest) - self.link.bend(eta) / slope)
+        return slope * precision, residual * precision, family.deviance(y, mean, rest), surplus
 
 
 def triangular(matrix: Floats) -> Floats:
