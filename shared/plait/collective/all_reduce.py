@@ -1,8 +1,8 @@
 """Chunked all-reduce.
 
 Every element is reduced in rank order, whichever way it travels, so all ranks get the same bits.
-A small array rides in the opening and every rank reduces it. Between two ranks chunks take one hop
-too. Otherwise rank `c mod P` owns chunk c: the others send it theirs, and it publishes the result.
+A small array rides in the opening and every rank reduces it. Otherwise it is cut into chunks and
+rank `c mod P` owns chunk c: the others send it theirs, and it publishes the result.
 """
 
 import math
@@ -22,6 +22,8 @@ Array = NDArray[Any]
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum}
 # With the data in the opening, a rank reads at most about this much.
 _ONE_HOP_BYTES = 128 << 10
+# Between two ranks one hop moves no more bytes than two, so only memory limits it.
+_ONE_HOP_BYTES_OF_TWO = 1 << 20
 
 
 def result_dtype(dtype: np.dtype[Any], op: str) -> np.dtype[Any]:
@@ -90,14 +92,11 @@ class _Reduction:
 class _Chunked:
     """An all-reduce that is too large for the opening."""
 
-    def __init__(
-        self, rounds: Rounds, givers: list[int], op: str, x: Array, out: Array, is_two_hops: bool
-    ) -> None:
+    def __init__(self, rounds: Rounds, givers: list[int], op: str, x: Array, out: Array) -> None:
         self._rounds, self._givers, self._x, self._out = rounds, givers, x, out
-        self._per_round = rounds.size if is_two_hops else 1
-        longest = chunk_bytes(self._per_round) // out.itemsize
-        self.count = -(-len(out) // (longest * self._per_round))
-        self._length = -(-len(out) // (self.count * self._per_round))
+        longest = chunk_bytes(rounds.size) // out.itemsize
+        self._count = -(-len(out) // (longest * rounds.size))
+        self._length = -(-len(out) // (self._count * rounds.size))
         self._reduction = _Reduction(op, x.dtype, len(givers), self._length)
         self._incoming = np.empty((2, self._length), x.dtype)
 
@@ -120,26 +119,7 @@ class _Chunked:
                 rounds.take(index, memory_of(term))
                 yield term
 
-    def _reduce(self, index: int) -> Array:
-        result = self._chunk(self._out, index)
-        self._reduction.fold(self._terms(index, len(result)), result)
-        return result
-
-    def one_hop(self) -> list[Stage]:
-        rounds = self._rounds
-
-        def give(index: int) -> None:
-            rounds.send(None, index + rounds.rank, index, memory_of(self._chunk(self._x, index)))
-
-        def reduce(index: int) -> None:
-            self._reduce(index)
-
-        def given(index: int) -> list[Stream]:
-            return [Stream(other, None, index + other) for other in rounds.others]
-
-        return [Stage(give), Stage(reduce, given)]
-
-    def two_hops(self) -> list[Stage]:
+    def run(self) -> None:
         rounds = self._rounds
         me, size = rounds.rank, rounds.size
         # Each rank starts with its neighbour, so that they do not all turn to one shard at once.
@@ -155,7 +135,9 @@ class _Chunked:
 
         def reduce(turn: int) -> None:
             index = turn * size + me
-            rounds.send(None, turn + me, index, memory_of(self._reduce(index)))
+            result = self._chunk(self._out, index)
+            self._reduction.fold(self._terms(index, len(result)), result)
+            rounds.send(None, turn + me, index, memory_of(result))
 
         def published(turn: int) -> list[Stream]:
             return [Stream(owner, None, turn + owner) for owner in ring]
@@ -164,13 +146,20 @@ class _Chunked:
             for owner in ring:
                 index = turn * size + owner
                 rounds.take(index, memory_of(self._chunk(self._out, index)))
+            rounds.release_addressed()
 
-        return [Stage(give), Stage(reduce, given), Stage(gather, published)]
+        rounds.run(self._count, [Stage(give), Stage(reduce, given), Stage(gather, published)])
+
+
+def _one_hop_limit(size: int) -> float:
+    if size == 1:
+        return math.inf
+    return _ONE_HOP_BYTES_OF_TWO if size == 2 else _ONE_HOP_BYTES // (size - 1)
 
 
 def all_reduce(rounds: Rounds, x: Array | None, op: str, out: Array | None) -> Array | None:
     """Reduce what `prepare` returned."""
-    limit = _ONE_HOP_BYTES // (rounds.size - 1) if rounds.others else math.inf
+    limit = _one_hop_limit(rounds.size)
     head: dict[str, Any] = {} if x is None else {"dtype": x.dtype.str, "shape": list(x.shape)}
     inline = memory_of(x) if x is not None and x.nbytes <= limit else b""
     openings = rounds.open(f"all_reduce({op})", head, inline)
@@ -196,9 +185,7 @@ def all_reduce(rounds: Rounds, x: Array | None, op: str, out: Array | None) -> A
         _Reduction(op, dtype, len(kinds), flat.size).fold(terms, flat)
     else:
         own = np.empty(0, dtype) if x is None else x.reshape(-1)
-        is_two_hops = rounds.size > 2
-        chunked = _Chunked(rounds, list(kinds), op, own, flat, is_two_hops)
-        rounds.run(chunked.count, chunked.two_hops() if is_two_hops else chunked.one_hop())
+        _Chunked(rounds, list(kinds), op, own, flat).run()
     if not is_direct:
         out[...] = result
     return out

@@ -4,7 +4,7 @@ In the opening each rank posts what it is calling, with its data if that is smal
 others'. All ranks see the same openings, so all of them spot a mismatch, before any more is sent.
 
 Larger data then moves in rounds. At each tick a rank writes one round and reads the round that the
-others wrote `LAG` ticks before, so no rank gets further ahead than that. Reading from everyone also
+others wrote a tick before, so no rank gets further ahead than that. Reading from everyone also
 shows how far everyone has read, which is what lets a writer trim with no acknowledgements.
 """
 
@@ -20,17 +20,16 @@ from plait.transport.reader import StreamReader
 from plait.transport.wire import Buffer
 from plait.transport.writer import StreamWriter
 
-LAG = 2
-_ROUND_BYTES = 1 << 20
-_MIN_CHUNK_BYTES = 32 << 10
+_ROUND_BYTES = 2 << 20
+_MIN_CHUNK_BYTES, _MAX_CHUNK_BYTES = 32 << 10, 1 << 20
 # Redis allocates an entry by size class, so chunk and head together stay under a power of two.
 _HEAD_ROOM_BYTES = 512
 
 
 def chunk_bytes(per_round: int) -> int:
     """The size of a chunk when a rank writes `per_round` of them a round."""
-    size = max(_ROUND_BYTES >> (per_round - 1).bit_length(), _MIN_CHUNK_BYTES)
-    return size - _HEAD_ROOM_BYTES
+    size = _ROUND_BYTES >> (per_round - 1).bit_length()
+    return min(max(size, _MIN_CHUNK_BYTES), _MAX_CHUNK_BYTES) - _HEAD_ROOM_BYTES
 
 
 class Stage(NamedTuple):
@@ -82,38 +81,41 @@ class Rounds:
     def send(self, reader: int | None, lane: int, index: int, data: Buffer) -> None:
         self._write(reader, lane, {"call": self.call, "chunk": index}, data)
 
+    def release_addressed(self) -> None:
+        """What went to single readers two ticks ago has been answered, so it is read."""
+        for tick, reader, number, lane in self._held:
+            if reader is not None and tick <= self._tick - 2:
+                self._writer.release(reader, number, lane)
+
     def take(self, index: int, into: memoryview) -> None:
         self._reader.take({"call": self.call, "chunk": index}, into)
 
     def run(self, rounds: int, stages: Sequence[Stage]) -> None:
-        """Run each stage on every round, `LAG` ticks behind the stage before.
+        """Run each stage on every round, a tick behind the stage before.
 
         The first stage only writes, and each later one reads from every other rank what the stage
         before wrote. By then this rank's own writes of that stage and round are in Redis.
         """
 
         def due(tick: int) -> list[tuple[Stage, int]]:
-            placed = ((stage, tick - depth * LAG) for depth, stage in enumerate(stages))
+            placed = ((stage, tick - depth) for depth, stage in enumerate(stages))
             return [(stage, index) for stage, index in placed if 0 <= index < rounds]
 
-        sent = deque([self._writer.sent] * LAG, maxlen=LAG)
-        for tick in range(rounds + LAG * (len(stages) - 1)):
+        for tick in range(rounds + len(stages) - 1):
             self._tick += 1
-            for stage, index in due(tick + LAG):
+            # A reader that already waits gets an entry while it is still in Redis's CPU cache.
+            for stage, index in due(tick + 1):
                 for stream in stage.reads(index):
                     self._reader.request(stream)
-            # A reader that already waits gets an entry while it is still in Redis's CPU cache.
             self._reader.flush()
-            has_read = False
+            sent_before = self._writer.sent
             for stage, index in due(tick):
                 if stage is not stages[0]:
-                    self._writer.settle(sent[0])
-                    has_read = True
+                    self._writer.settle(sent_before)
                 stage.act(index)
-            sent.append(self._writer.sent)
-            if has_read:
-                # The others had begun tick - LAG, so they had read all from before tick - 2 * LAG.
-                self._release(before=self._tick - 2 * LAG)
+            if tick:
+                # The others had begun the last tick, so they had read all from two before that.
+                self._release(before=self._tick - 2)
         self._writer.settle()
 
 
