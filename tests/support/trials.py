@@ -103,7 +103,7 @@ def descent(task, params):
 
 
 class MisbehaveParams(BaseModel):
-    how: Literal["raise", "crash", "exit", "hold_gil", "sleep", "kill_worker", "talk"]
+    how: Literal["raise", "crash", "exit", "hold_gil", "sleep", "talk"]
     rank: int = 1
     seconds: float = 0.0
     text: str = ""
@@ -116,11 +116,10 @@ def misbehave(task, params):
     if task.rank == params.rank:
         match params.how:
             case "raise":
-                with contextlib.suppress(ValueError):
-                    try:
-                        float(params.text)
-                    except ValueError:
-                        log.exception("a cell would not parse")
+                try:
+                    float(params.text)
+                except ValueError:
+                    log.exception("a cell would not parse")
                 print(params.text)
                 float(params.text)
             case "crash":
@@ -131,8 +130,6 @@ def misbehave(task, params):
                 ctypes.PyDLL(None).sleep(int(params.seconds))
             case "sleep":
                 time.sleep(params.seconds)
-            case "kill_worker":
-                os.killpg(0, signal.SIGKILL)
             case "talk":
                 for number in range(1200):
                     log.info("line %d", number)
@@ -144,6 +141,7 @@ def misbehave(task, params):
 class FilesParams(BaseModel):
     operand: dict[str, str] | None = None
     job: str | None = None
+    artifact: str | None = None
     megabytes: int = 0
     gates: list[Gate] = []
 
@@ -153,8 +151,8 @@ def files(task, params):
     """Reads an input, and writes artifacts and a record."""
     _stand(params.gates, task.rank, "setup")
     digest = None
-    if params.operand:
-        with task.input(params.operand["file"], params.job) as file:
+    if name := params.artifact or (params.operand or {}).get("file"):
+        with task.input(name, params.job) as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
     with task.artifact("big.bin") as file:
         for _ in range(params.megabytes):

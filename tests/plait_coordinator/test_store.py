@@ -1,0 +1,81 @@
+import asyncio
+import sqlite3
+from contextlib import closing
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from plait.errors import InputError
+from plait_coordinator.settings import admin_token
+from plait_coordinator.store import Store
+from plait_coordinator.store.folder import DiskFullError
+from plait_coordinator.store.tables import metadata
+
+
+def receive(store, *chunks, size=None):
+    async def stream():
+        for chunk in chunks:
+            if isinstance(chunk, Exception):
+                raise chunk
+            yield chunk
+
+    return asyncio.run(store.folder.receive(stream(), size))
+
+
+def files(state):
+    return sorted(path.read_bytes() for path in state.glob("artifacts/*.blob"))
+
+
+def test_the_migrations_make_exactly_todays_tables(tmp_path):
+    with closing(Store(tmp_path, None)) as store, store.transaction() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+
+
+def test_a_database_from_a_newer_version_is_refused(tmp_path):
+    Store(tmp_path, None).close()
+    with closing(sqlite3.connect(tmp_path / "plait.db")) as database, database:
+        database.execute("UPDATE alembic_version SET version_num = '9999'")
+    with pytest.raises(InputError, match="a newer version"):
+        Store(tmp_path, None)
+
+
+def test_a_file_goes_with_the_last_row_that_names_it(tmp_path):
+    with closing(Store(tmp_path, None)) as store:
+        shared, own = receive(store, b"shared"), receive(store, b"own")
+        store.blobs.put("j1", "artifact", "a", shared)
+        store.blobs.put("j1", "artifact", "b", own)
+        store.blobs.put("j2", "input", "a", shared)
+        store.blobs.delete_all("j1")
+    assert files(tmp_path) == [b"shared"]
+
+
+def test_a_transaction_that_fails_removes_no_file_and_the_next_start_sweeps_strays(tmp_path):
+    with closing(Store(tmp_path, None)) as store:
+        old, new = receive(store, b"old"), receive(store, b"new")
+        store.blobs.put("j", "artifact", "a", old)
+        with pytest.raises(KeyError), store.transaction():  # noqa: PT012
+            store.blobs.put("j", "artifact", "a", new)
+            raise KeyError
+        assert store.blobs.get("j", "artifact", "a") == old
+    assert files(tmp_path) == [b"new", b"old"]
+    Store(tmp_path, None).close()
+    assert files(tmp_path) == [b"old"]
+
+
+def test_an_upload_that_is_cut_or_cannot_fit_leaves_nothing(tmp_path):
+    with closing(Store(tmp_path, None)) as store:
+        with pytest.raises(ConnectionError):
+            receive(store, bytes(2 << 20), ConnectionError())
+        with pytest.raises(DiskFullError, match="artifact disk is full"):
+            receive(store, b"", size=1 << 62)
+    assert files(tmp_path) == []
+
+
+def test_the_admin_token_is_made_once_and_only_its_owner_can_read_it(tmp_path):
+    with pytest.raises(InputError, match="holds no admin token"):
+        admin_token(tmp_path, create=False)
+    assert (
+        admin_token(tmp_path) == admin_token(tmp_path, create=False) != admin_token(tmp_path / "b")
+    )
+    assert (tmp_path / "admin-token").stat().st_mode & 0o777 == 0o600
