@@ -12,18 +12,28 @@ if TYPE_CHECKING:
     from plait.collective import Group as Group
     from plait.collective import join as join
     from plait.errors import PlaitError as PlaitError
+    from plait.federation import FederatedMatrix as FederatedMatrix
+    from plait.parameters import ParameterMatrix as ParameterMatrix
+    from plait.spec.maps import FederationMap as FederationMap
+    from plait.tail import Tail as Tail
+    from plait.tail import ThresholdEncoder as ThresholdEncoder
     from plait.task import Task as Task
     from plait.task import algorithm as algorithm
 
 _HOMES = {
     "Client": "plait.api.client",
     "Group": "plait.collective",
+    "FederatedMatrix": "plait.federation",
+    "FederationMap": "plait.spec.maps",
+    "ParameterMatrix": "plait.parameters",
     "PlaitError": "plait.errors",
+    "Tail": "plait.tail",
     "Task": "plait.task",
+    "ThresholdEncoder": "plait.tail",
     "algorithm": "plait.task",
     "join": "plait.collective",
 }
-_SUBMODULES = ("errors", "testing")
+_SUBMODULES = ("errors", "predict", "testing")
 
 __all__ = sorted(_HOMES)
 

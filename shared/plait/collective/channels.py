@@ -24,6 +24,7 @@ class Channels:
         self._writers: dict[str, StreamWriter] = {}
         self._watches: list[Watch] = []
         self._resources = ExitStack()
+        self._farewells: list[Callable[[], object]] = []
         self._failure: BaseException | None = None
         self._is_closed = False
 
@@ -72,6 +73,10 @@ class Channels:
 
         return look
 
+    def before_leaving(self, callback: Callable[[], object]) -> None:
+        """Callbacks run last first when the rank leaves with no error, while the group works."""
+        self._farewells.append(callback)
+
     def on_close(self, callback: Callable[[], object]) -> None:
         """Callbacks run last first, before the rank leaves."""
         self._resources.callback(callback)
@@ -93,9 +98,16 @@ class Channels:
     def close(self, error: BaseException | None) -> None:
         if self._is_closed:
             return
-        self._is_closed = True
-        cause = self._failure or error
         try:
-            self._resources.close()
+            while self._farewells and not (error or self._failure):
+                self._farewells.pop()()
+        except BaseException as raised:
+            error = raised
+            raise
         finally:
-            self.membership.close(cause)
+            self._is_closed = True
+            cause = self._failure or error
+            try:
+                self._resources.close()
+            finally:
+                self.membership.close(cause)

@@ -12,6 +12,8 @@ from plait.task.task import Task
 if TYPE_CHECKING:
     from plait.federation import FederatedTable
 
+MODEL_FORMAT = 1
+
 
 def run_task(
     algorithm: Algorithm,
@@ -33,5 +35,13 @@ def run_task(
     group.channels.record = task.record
     result = algorithm(task, parsed)
     document = results.encode(result) if group.rank == 0 else None
+    if document is not None and algorithm.predict is not None:
+        with task.artifact("model.json") as sink:
+            head = {
+                "format": MODEL_FORMAT,
+                "algorithm": algorithm.name,
+                "version": algorithm.version,
+            }
+            sink.write(results.encode(head | {"result": result}))
     group.meet("the end of the algorithm")
     return document
