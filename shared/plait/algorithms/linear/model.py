@@ -1,0 +1,120 @@
+"""The `linear` job: agree on the matrix, fit it with one of the solvers, and report."""
+
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from plait.algorithms.features import account, stored_encoding
+from plait.algorithms.fitted import Model, Outputs, Rows, class_names
+from plait.algorithms.linear.exact import fit_by_lbfgs
+from plait.algorithms.linear.params import LinearParams
+from plait.algorithms.linear.problem import Problem
+from plait.algorithms.linear.sgd import fit_by_sgd
+from plait.errors import DataError, InputError
+from plait.federation import DesignMatrix
+from plait.task import Task, algorithm
+
+_MAX_CLASSES = 1_000
+_MAX_COEFFICIENTS = 1 << 25
+
+
+def score_rows(model: Model, rows: Rows) -> Outputs:
+    """Each row's value, or its class with the probabilities or, under the hinge, the score."""
+    result = model.result
+    scores = rows.times(np.array(result["coefficients"]).T) + result["intercept"]
+    if result["loss"] == "squared":
+        return {"predictions": scores}
+    if result["loss"] == "softmax":
+        return model.classify(special.softmax(scores, axis=1))
+    outputs = model.classify(special.expit(np.column_stack([-scores, scores])))
+    if result["loss"] == "hinge":
+        del outputs["probabilities"]
+    return outputs | {"scores": scores}
+
+
+@algorithm("linear", params=LinearParams, predict=score_rows)
+def linear(task: Task, params: LinearParams) -> dict[str, Any]:
+    """Fit a linear classifier or regression with L1 and L2 penalties, to dense or sparse data."""
+    if task.data.axis == "columns":
+        task.data.disclose("a column-split fit")
+    design = _read(task, params)
+    classes = _classes(params, design)
+    scores = len(classes) if params.loss == "softmax" else 1
+    if design.shape[1] * scores > _MAX_COEFFICIENTS:
+        raise InputError(f"the model would have more than {_MAX_COEFFICIENTS:,} coefficients")
+    rows, width = design.local.shape
+    task.data.policy.check_parameters(task.data.site, width * scores, rows)
+
+    # A trial step may overflow, and the solvers look for that themselves.
+    with np.errstate(over="ignore", invalid="ignore"):
+        problem = Problem(task, params, design, scores)
+        if params.is_sgd:
+            fit = fit_by_sgd(task, params, problem, [counts.used for counts in design.counts])
+        else:
+            fit = fit_by_lbfgs(task, params, problem)
+        mean_loss, penalty = problem.objective(fit.point)
+    if not np.isfinite(mean_loss + penalty):
+        raise InputError("the fit overflowed; set `scale`, or for sgd lower `learning_rate`")
+
+    coefficients, intercept = problem.model(fit.point)
+    if params.loss == "softmax":
+        intercept -= intercept.mean()
+    warnings = [fit.warning] if fit.warning else []
+    if classes and not params.penalty and mean_loss < 1e-5:
+        warnings.append("the classes are separated, so without a `penalty` no one fit is the best")
+    if task.data.axis == "columns" and params.key is None and task.size > 1:
+        warnings.append("rows were matched by position alone; name a `key` to have that checked")
+    return {
+        "loss": params.loss,
+        **({"classes": classes} if classes else {}),
+        "features": design.names,
+        "coefficients": (coefficients.T if scores > 1 else coefficients[:, 0]) + 0.0,
+        "intercept": intercept if scores > 1 else intercept[0],
+        "objective": mean_loss + penalty,
+        "mean_loss": mean_loss,
+        "nonzero": int(np.count_nonzero(coefficients)),
+        "solver": "sgd" if params.is_sgd else "lbfgs",
+        "iterations": fit.iterations,
+        "converged": fit.converged,
+        **account(task, design, warnings),
+        **stored_encoding(design),
+    }
+
+
+def _read(task: Task, params: LinearParams) -> DesignMatrix:
+    table = task.data.where(params.where)
+    columns, has_levels = table.columns, bool(params.categorical)
+    if not (columns.is_sparse or has_levels):
+        roles = (params.label, params.weights, params.key)
+        taken = {columns.resolve(name) for name in roles if name and name in columns}
+        names = params.features or [name for name in table.names if name not in taken]
+        has_levels = "text" in columns.types([n for n in names if n in columns]).values()
+    return table.matrix(
+        params.features,
+        label=params.label,
+        classes=params.loss != "squared",
+        weights=params.weights,
+        key=params.key,
+        categorical=params.categorical,
+        missing=params.missing,
+        sparse=columns.is_sparse or has_levels,
+    )
+
+
+def _classes(params: LinearParams, design: DesignMatrix) -> list[Any]:
+    label = design.encoding.label
+    assert label is not None
+    if params.loss == "squared":
+        if label.levels is not None:
+            raise InputError(f"the squared loss needs a number, and {label.name!r} is text")
+        return []
+    classes = class_names(label.levels or ())
+    if len(classes) < 2:
+        raise DataError(f"the label {label.name!r} has only one class in the rows used")
+    if len(classes) > (most := _MAX_CLASSES if params.loss == "softmax" else 2):
+        raise InputError(
+            f"the label {label.name!r} has {len(classes):,} classes, and the {params.loss} loss "
+            f"takes {most:,}; softmax is for several classes, and squared for a quantity"
+        )
+    return classes

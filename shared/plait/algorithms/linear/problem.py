@@ -1,0 +1,149 @@
+"""The pooled loss of a linear model, and its gradient.
+
+A point has a row for each column and a last row for the intercept. Solvers work on columns that
+are shifted by `shift` and divided by `unit`. That is done to the point and the gradient rather than
+to the data, which so stays sparse.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait.algorithms.features import is_sparse, require_finite
+from plait.algorithms.fitted import Floats
+from plait.algorithms.linear.losses import LOSSES, Loss
+from plait.algorithms.linear.params import LinearParams
+from plait.errors import DataError
+from plait.federation import DesignMatrix, strips
+from plait.task import Task
+
+# About the loss's second derivative, against which the penalty's is weighed.
+_CURVATURE = {"logistic": 0.1, "softmax": 0.1, "hinge": 0.5, "squared": 1.0}
+
+
+class Fit(NamedTuple):
+    """Where a solver ended."""
+
+    point: Floats
+    iterations: int
+    converged: bool
+    warning: str | None
+
+
+class Problem:
+    """Making one is collective, and so are `sums` and `objective`."""
+
+    def __init__(self, task: Task, params: LinearParams, design: DesignMatrix, scores: int) -> None:
+        assert design.label is not None
+        self.group, self.by_columns = task.group, task.data.axis == "columns"
+        self.x, self.labels, self.loss = design.local, design.label, LOSSES[params.loss]
+        self.weights = np.ones(len(self.labels)) if design.weights is None else design.weights
+        self.shape = design.shape[1] + 1, scores
+        self._mine, self._has_intercept = design.positions(1), params.has_intercept
+
+        moments = design.moments(design.weights)
+        require_finite(moments.m2 + moments.mean**2, design)
+        mean, spread = moments.mean, np.sqrt(moments.variance())
+        is_constant = spread <= 4 * np.finfo(float).eps * np.abs(mean)
+        penalised = np.where(is_constant | (not params.scale), 1.0, spread)
+        is_centred = params.has_intercept and (params.scale or not params.is_sgd)
+        self.shift = mean if is_centred else np.zeros(len(mean))
+        if params.is_sgd:
+            self.unit = penalised
+        else:
+            # Every direction then curves about equally, whatever the columns' own units are.
+            squares = np.where(is_constant, 0, spread**2) + (mean - self.shift) ** 2
+            ridge = params.penalty * (1 - params.l1_ratio) * penalised**2
+            self.unit = np.sqrt(squares + ridge / _CURVATURE[params.loss])
+            self.unit[self.unit == 0] = 1
+        self._is_idle = is_constant & is_centred
+        ratio = np.append(penalised / self.unit, 0)[:, None]
+        self.l1: Floats = params.penalty * params.l1_ratio * ratio
+        self.l2: Floats = params.penalty * (1 - params.l1_ratio) * ratio**2
+        self._unshifted = self.shift - self._shift_full_columns()
+
+        self.label_shift, self.label_unit = 0.0, 1.0
+        if params.loss == "squared" and not params.is_sgd:
+            self._center_labels()
+
+    def model(self, point: Floats) -> tuple[Floats, Floats]:
+        """The coefficients and intercepts, in the table's own units."""
+        coefficients = point[:-1] / self.unit[:, None]
+        return coefficients, point[-1] - self.shift @ coefficients + self.label_shift
+
+    def sums(
+        self,
+        point: Floats,
+        loss: Loss | None = None,
+        rows: NDArray[np.intp] | None = None,
+        factor: float = 1,
+    ) -> tuple[float, Floats, float]:
+        """The weighted sums of the loss and of its gradient, and the sum of the weights.
+
+        This part contributes `rows`, by default all, with their weights multiplied by `factor`.
+        """
+        x, labels, weights = self.x, self.labels, self.weights
+        if rows is not None:
+            x, labels, weights = x[rows], labels[rows], factor * weights[rows]
+        coefficients = point[:-1] / self.unit[:, None]
+        intercept = point[-1] - self._unshifted @ coefficients
+        value, slope, products = self._local_sums(
+            x, labels, weights, coefficients[self._mine], intercept, loss or self.loss
+        )
+        flat = np.zeros(point.size + 2)
+        gradient = flat[:-2].reshape(self.shape)
+        gradient[self._mine] = products
+        if not self.by_columns or self.group.rank == 0:
+            gradient[-1], flat[-2:] = slope, (value, weights.sum())
+        self.group.all_reduce(flat, out=flat)
+        gradient[:-1] -= np.outer(self._unshifted, gradient[-1])
+        gradient[:-1] /= self.unit[:, None]
+        gradient[:-1][self._is_idle] = 0
+        gradient[-1] *= self._has_intercept
+        return float(flat[-2]), gradient, float(flat[-1])
+
+    def objective(self, point: Floats) -> tuple[float, float]:
+        """The mean loss, and the penalty."""
+        value, _, weight = self.sums(point)
+        return value / weight, float(np.sum(self.l1 * np.abs(point) + self.l2 * point**2 / 2))
+
+    def _local_sums(
+        self, x: Any, labels: Floats, weights: Floats, own: Floats, intercept: Floats, loss: Loss
+    ) -> tuple[float, Floats, Floats]:
+        value, slope, products = 0.0, np.zeros(len(intercept)), np.zeros(own.shape)
+        is_whole = self.by_columns or is_sparse(x)
+        for strip in [slice(None)] if is_whole else strips(len(x), x.shape[1] + len(intercept)):
+            block = x if is_whole else x[strip]
+            scores = self.group.all_reduce(block @ own) if self.by_columns else block @ own
+            losses, slopes = loss(scores + intercept, labels[strip])
+            slopes *= weights[strip, None]
+            value += float(np.sum(losses * weights[strip]))
+            slope += slopes.sum(axis=0)
+            products += block.T @ slopes
+        return value, slope, products
+
+    def _shift_full_columns(self) -> Floats:
+        """Shift the data itself where that fills no zero, so that an offset costs no digits."""
+        if not is_sparse(self.x):
+            self.x -= self.shift[self._mine]
+            return self.shift
+        has_zeros = np.zeros(len(self.shift), np.uint8)
+        stored = np.bincount(self.x.indices, minlength=self.x.shape[1])
+        has_zeros[self._mine] = stored < self.x.shape[0]
+        done = np.where(self.group.all_reduce(has_zeros, op="max"), 0, self.shift)
+        if done.any():
+            self.x.data -= done[self._mine][self.x.indices]
+        return done
+
+    def _center_labels(self) -> None:
+        def mean(values: Floats) -> float:
+            total, weight = self.group.all_reduce([self.weights @ values, self.weights.sum()])
+            return float(total / weight)
+
+        if self._has_intercept:
+            self.label_shift = mean(self.labels)
+            self.labels = self.labels - self.label_shift
+        self.label_unit = float(np.sqrt(mean(self.labels**2))) or 1.0
+        if not np.isfinite(self.label_unit):
+            raise DataError("the label has values too large to square")
