@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from plait.transport.admin import check_server
 from plait.transport.server import LocalRedis
-from tests.support import images
+from tests.support import images, servers
 
 settings.register_profile(
     "plait", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -34,16 +34,35 @@ def _redis_in_a_container():
         yield f"redis://127.0.0.1:{container.get_exposed_port(6379)}"
 
 
+@contextmanager
+def _redis(kind, folder):
+    match kind:
+        case "container":
+            with _redis_in_a_container() as url:
+                yield url
+        case "local" | "valkey":
+            with LocalRedis() if kind == "local" else servers.valkey() as server:
+                yield server.url
+        case "cluster":
+            with servers.redis_cluster() as nodes:
+                yield nodes[0].url
+        case "tls":
+            certificates = servers.Certificates.make(folder)
+            with servers.tls_redis(certificates) as url:
+                yield f"{url}?ssl_ca_certs={certificates.ca}"
+        case _:
+            raise ValueError(f"PLAIT_TEST_REDIS cannot be {kind!r}")
+
+
 @pytest.fixture(scope="session")
-def redis_url():
-    """In a container where an engine answers; PLAIT_TEST_REDIS=local asks for a local server."""
-    if os.environ.get("PLAIT_TEST_REDIS") != "local" and images.engine_answers():
-        with _redis_in_a_container() as url:
-            assert check_server(url) == []
-            yield url
-    else:
-        with LocalRedis() as server:
-            yield server.url
+def redis_url(tmp_path_factory):
+    """In a container where an engine answers, and else local, unless PLAIT_TEST_REDIS chooses."""
+    kind = os.environ.get("PLAIT_TEST_REDIS") or (
+        "container" if images.engine_answers() else "local"
+    )
+    with _redis(kind, tmp_path_factory.mktemp("redis")) as url:
+        assert check_server(url) == []
+        yield url
 
 
 @pytest.fixture(autouse=True)

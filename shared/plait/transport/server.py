@@ -39,17 +39,19 @@ def free_port() -> int:
 class LocalRedis:
     """A server with a random password and no persistence. `settings` are lines of its config."""
 
-    def __init__(self, *settings: str, server: str | None = None) -> None:
+    def __init__(
+        self, *settings: str, server: str | None = None, password: str | None = None
+    ) -> None:
         self._server = server or find_server()
         self._settings = settings
-        self._password = secrets.token_hex(16)
+        self.password = password or secrets.token_hex(16)
         self._process: subprocess.Popen[bytes] | None = None
         self._folder: Path | None = None
         self.port = 0
 
     @property
     def url(self) -> str:
-        return f"redis://:{self._password}@127.0.0.1:{self.port}"
+        return f"redis://:{self.password}@127.0.0.1:{self.port}"
 
     @property
     def pid(self) -> int:
@@ -72,7 +74,7 @@ class LocalRedis:
         """Start the server, and return what went wrong, if anything."""
         assert self._folder is not None
         config, log = self._folder / "redis.conf", self._folder / "redis.log"
-        lines = ["bind 127.0.0.1", f"port {self.port}", 'save ""', f"requirepass {self._password}"]
+        lines = ["bind 127.0.0.1", f"port {self.port}", 'save ""', f"requirepass {self.password}"]
         config.write_text("\n".join([*lines, *self._settings, ""]))
         with log.open("wb") as output:
             self._process = subprocess.Popen(
