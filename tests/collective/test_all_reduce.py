@@ -82,6 +82,27 @@ def test_a_mean_of_float16_does_not_overflow_on_the_way(redis_url):
     assert [mean.tolist() for mean in means] == [[60000.0]] * 3
 
 
+def to_bfloat16(x):
+    """Round to the nearest float32 with 16 zero bits at its end, ties to even."""
+    bits = x.view(np.uint32)
+    return ((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000).view(np.float32)
+
+
+@pytest.mark.parametrize("op", ["sum", "mean", "max"])
+@pytest.mark.parametrize(("size", "length"), [(1, 9), (2, 1_200_000), (4, 9), (4, 1_200_000)])
+def test_a_bfloat16_wire_halves_the_bytes_and_adds_in_float32(redis_url, op, size, length):
+    arrays = np.random.default_rng(0).standard_normal((size, length), np.float32)
+    expected = to_bfloat16(in_rank_order([to_bfloat16(array) for array in arrays], op))
+
+    def body(group):
+        x = arrays[group.rank].copy()
+        return group.all_reduce(x, op, out=x, wire="bfloat16"), group.bytes_sent
+
+    for got, sent in run_ranks(redis_url, size, body):
+        assert_same_bits(got, expected)
+        assert sent < 2 * length + 5000
+
+
 def read_only(array):
     array.flags.writeable = False
     return array
@@ -167,6 +188,8 @@ def test_a_mismatch_is_raised_on_every_rank_and_the_group_goes_on(redis_url, cas
     ("arguments", "cause"),
     [
         ({"x": [1.0], "op": "product"}, "unknown op 'product'"),
+        ({"x": [1.0], "wire": "int8"}, "unknown wire 'int8'"),
+        ({"x": [1.0], "wire": "bfloat16"}, "for float32 arrays, not float64"),
         ({"x": ["a"]}, "<U1"),
         ({"x": [1j]}, "complex128"),
         ({"x": [True]}, "sum of bool"),

@@ -16,6 +16,7 @@ from plait.collective.rounds import Rounds, Stage, chunk_bytes, mismatch
 from plait.errors import InputError
 from plait.transport.keys import Stream
 from plait.transport.values import is_plain_array, memory_of
+from plait.transport.wire import Buffer
 
 Array = NDArray[Any]
 
@@ -30,15 +31,26 @@ def result_dtype(dtype: np.dtype[Any], op: str) -> np.dtype[Any]:
     return np.dtype(np.float64) if op == "mean" and dtype.kind != "f" else dtype
 
 
+def _wire_dtype(dtype: np.dtype[Any], wire: str | None) -> np.dtype[Any]:
+    """The type in which values of `dtype` travel."""
+    if wire is None:
+        return dtype
+    from ml_dtypes import bfloat16
+
+    return np.dtype(bfloat16)
+
+
 def _check_out(out: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
     if (out.shape, out.dtype.newbyteorder("=")) != (shape, dtype):
         raise InputError(f"out is {out.dtype} {out.shape}, but the result is {dtype} {shape}")
 
 
-def prepare(x: ArrayLike | None, op: str, out: Array | None) -> Array | None:
+def prepare(x: ArrayLike | None, op: str, out: Array | None, wire: str | None) -> Array | None:
     """Check the arguments, and give `x` as contiguous memory in this machine's byte order."""
     if op not in _UFUNCS:
         raise InputError(f"unknown op {op!r}; use one of {', '.join(_UFUNCS)}")
+    if wire not in (None, "bfloat16"):
+        raise InputError(f"unknown wire {wire!r}; use 'bfloat16', or None for the array's own type")
     if out is not None and not (is_plain_array(out) and out.flags.writeable):
         raise InputError("out must be a writable NumPy array")
     if x is None:
@@ -55,6 +67,8 @@ def prepare(x: ArrayLike | None, op: str, out: Array | None) -> Array | None:
             f"all_reduce cannot take the {op} of {array.dtype}; use floats or integers"
         )
     array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
+    if wire is not None and array.dtype != np.float32:
+        raise InputError(f"wire={wire!r} is for float32 arrays, not {array.dtype}")
     if out is not None:
         _check_out(out, array.shape, result_dtype(array.dtype, op))
         is_same = out.ctypes.data == array.ctypes.data and out.itemsize == array.itemsize
@@ -64,41 +78,57 @@ def prepare(x: ArrayLike | None, op: str, out: Array | None) -> Array | None:
 
 
 class _Reduction:
-    """One call's arithmetic, on one chunk at a time."""
+    """One call's arithmetic, on one chunk at a time. Terms and results are of the wire's types."""
 
-    def __init__(self, op: str, dtype: np.dtype[Any], terms: int, length: int) -> None:
-        self._ufunc, self._terms, self._is_mean = _UFUNCS[op], terms, op == "mean"
+    def __init__(self, op: str, dtype: np.dtype[Any], wire: str | None, givers: list[int]) -> None:
+        self.givers = givers
+        self.term_dtype = _wire_dtype(dtype, wire)
+        self._result_dtype = _wire_dtype(result_dtype(dtype, op), wire)
+        self._ufunc, self._is_mean = _UFUNCS[op], op == "mean"
         # As in NumPy, a mean adds up in a type that does not overflow where the mean would not.
         wide = np.promote_types(result_dtype(dtype, op), np.float32)
-        self._partial = np.empty(length, wide if self._is_mean else dtype)
+        self._partial = np.empty(0, wide if self._is_mean else dtype)
 
-    def fold(self, terms: Iterable[Array], out: Array) -> None:
-        """`out` may be one of the terms, so only the last operation writes to it."""
-        partial = self._partial[: len(out)]
+    def term(self, values: Array) -> Array:
+        return values.astype(self.term_dtype, copy=False)
+
+    def carrier(self, out: Array) -> Array:
+        """Where the result for `out` travels: in `out` itself, unless the wire is narrower."""
+        return out if out.dtype == self._result_dtype else np.empty(len(out), self._result_dtype)
+
+    def fold(self, terms: Iterable[Array], out: Array) -> Array:
+        """Fill `out`, and return its carrier. `out` may be a term, so it is written last."""
+        if len(self._partial) < len(out):
+            self._partial = np.empty(len(out), self._partial.dtype)
+        partial, result, count = self._partial[: len(out)], self.carrier(out), len(self.givers)
         total: Any = None
-        with np.errstate(all="ignore"):
-            for count, term in enumerate(terms, 1):
-                if count == 1:
-                    total = term
-                else:
-                    target = out if count == self._terms and not self._is_mean else partial
-                    total = self._ufunc(total, term, out=target, dtype=partial.dtype)
-            if self._is_mean:
-                np.divide(total, self._terms, out=out, dtype=partial.dtype)
-            elif total is not out:
-                out[:] = total
+        for position, term in enumerate(terms, 1):
+            if position == 1:
+                total = term
+            else:
+                target = result if position == count and not self._is_mean else partial
+                total = self._ufunc(total, term, out=target, dtype=partial.dtype, casting="unsafe")
+        if self._is_mean:
+            np.divide(total, count, out=result, dtype=partial.dtype, casting="unsafe")
+        elif total is not result:
+            result[:] = total
+        if result is not out:
+            out[:] = result
+        return result
 
 
 class _Chunked:
     """An all-reduce that is too large for the opening."""
 
-    def __init__(self, rounds: Rounds, givers: list[int], op: str, x: Array, out: Array) -> None:
-        self._rounds, self._givers, self._x, self._out = rounds, givers, x, out
-        longest = chunk_bytes(rounds.size) // out.itemsize
+    def __init__(self, rounds: Rounds, reduction: _Reduction, x: Array, out: Array) -> None:
+        self._rounds, self._reduction, self._x, self._out = rounds, reduction, x, out
+        longest = chunk_bytes(rounds.size) // reduction.carrier(out[:0]).itemsize
         self._count = -(-len(out) // (longest * rounds.size))
         self._length = -(-len(out) // (self._count * rounds.size))
-        self._reduction = _Reduction(op, x.dtype, len(givers), self._length)
-        self._incoming = np.empty((2, self._length), x.dtype)
+        self._incoming = np.empty((2, self._length), reduction.term_dtype)
+
+    def _own_term(self, index: int) -> Array:
+        return self._reduction.term(self._chunk(self._x, index))
 
     def _chunk(self, array: Array, index: int) -> Array:
         return array[index * self._length : (index + 1) * self._length]
@@ -107,13 +137,13 @@ class _Chunked:
         """Chunk `index` of each rank that has one. A term lasts until the next but one."""
         rounds, position = self._rounds, 0
         for rank in range(rounds.size):
-            if rank not in self._givers:
+            if rank not in self._reduction.givers:
                 if rank != rounds.rank:
                     rounds.take(index, memoryview(bytearray()))
                 continue
             position += 1
             if rank == rounds.rank:
-                yield self._chunk(self._x, index)
+                yield self._own_term(index)
             else:
                 term = self._incoming[position % 2, :length]
                 rounds.take(index, memory_of(term))
@@ -128,15 +158,15 @@ class _Chunked:
         def give(turn: int) -> None:
             for owner in ring:
                 index = turn * size + owner
-                rounds.send(owner, turn + me + owner, index, memory_of(self._chunk(self._x, index)))
+                rounds.send(owner, turn + me + owner, index, memory_of(self._own_term(index)))
 
         def given(turn: int) -> list[Stream]:
             return [Stream(other, me, turn + me + other) for other in rounds.others]
 
         def reduce(turn: int) -> None:
             index = turn * size + me
-            result = self._chunk(self._out, index)
-            self._reduction.fold(self._terms(index, len(result)), result)
+            chunk = self._chunk(self._out, index)
+            result = self._reduction.fold(self._terms(index, len(chunk)), chunk)
             rounds.send(None, turn + me, index, memory_of(result))
 
         def published(turn: int) -> list[Stream]:
@@ -145,7 +175,10 @@ class _Chunked:
         def gather(turn: int) -> None:
             for owner in ring:
                 index = turn * size + owner
-                rounds.take(index, memory_of(self._chunk(self._out, index)))
+                chunk = self._chunk(self._out, index)
+                rounds.take(index, memory_of(result := self._reduction.carrier(chunk)))
+                if result is not chunk:
+                    chunk[:] = result
             rounds.release_addressed()
 
         rounds.run(self._count, [Stage(give), Stage(reduce, given), Stage(gather, published)])
@@ -157,12 +190,18 @@ def _one_hop_limit(size: int) -> float:
     return _ONE_HOP_BYTES_OF_TWO if size == 2 else _ONE_HOP_BYTES // (size - 1)
 
 
-def all_reduce(rounds: Rounds, x: Array | None, op: str, out: Array | None) -> Array | None:
+@np.errstate(all="ignore")
+def all_reduce(
+    rounds: Rounds, x: Array | None, op: str, out: Array | None, wire: str | None
+) -> Array | None:
     """Reduce what `prepare` returned."""
     limit = _one_hop_limit(rounds.size)
     head: dict[str, Any] = {} if x is None else {"dtype": x.dtype.str, "shape": list(x.shape)}
-    inline = memory_of(x) if x is not None and x.nbytes <= limit else b""
-    openings = rounds.open(f"all_reduce({op})", head, inline)
+    inline: Buffer = b""
+    if x is not None and x.nbytes <= limit:
+        inline = memory_of(x.astype(_wire_dtype(x.dtype, wire), copy=False))
+    what = f"all_reduce({op})" if wire is None else f"all_reduce({op}, wire={wire})"
+    openings = rounds.open(what, head, inline)
     kinds = {
         rank: (np.dtype(opening.head["dtype"]), tuple(opening.head["shape"]))
         for rank, opening in enumerate(openings)
@@ -179,13 +218,11 @@ def all_reduce(rounds: Rounds, x: Array | None, op: str, out: Array | None) -> A
         _check_out(out, shape, result_dtype(dtype, op))
     is_direct = out.flags.c_contiguous and out.dtype.isnative
     result = np.asarray(out) if is_direct else np.empty(shape, result_dtype(dtype, op))
-    flat = result.reshape(-1)
+    flat, reduction = result.reshape(-1), _Reduction(op, dtype, wire, list(kinds))
     if flat.size * dtype.itemsize <= limit:
-        terms = (np.frombuffer(openings[rank].data, dtype) for rank in kinds)
-        _Reduction(op, dtype, len(kinds), flat.size).fold(terms, flat)
+        reduction.fold((np.frombuffer(openings[r].data, reduction.term_dtype) for r in kinds), flat)
     else:
-        own = np.empty(0, dtype) if x is None else x.reshape(-1)
-        _Chunked(rounds, list(kinds), op, own, flat).run()
+        _Chunked(rounds, reduction, np.empty(0, dtype) if x is None else x.reshape(-1), flat).run()
     if not is_direct:
         out[...] = result
     return out

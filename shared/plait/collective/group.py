@@ -84,23 +84,40 @@ class Group:
 
     @overload
     def all_reduce(
-        self, x: ArrayLike, op: str = "sum", out: NDArray[Any] | None = None
+        self,
+        x: ArrayLike,
+        op: str = "sum",
+        out: NDArray[Any] | None = None,
+        *,
+        wire: str | None = None,
     ) -> NDArray[Any]: ...
     @overload
     def all_reduce(
-        self, x: ArrayLike | None, op: str = "sum", out: NDArray[Any] | None = None
+        self,
+        x: ArrayLike | None,
+        op: str = "sum",
+        out: NDArray[Any] | None = None,
+        *,
+        wire: str | None = None,
     ) -> NDArray[Any] | None: ...
     def all_reduce(
-        self, x: ArrayLike | None, op: str = "sum", out: NDArray[Any] | None = None
+        self,
+        x: ArrayLike | None,
+        op: str = "sum",
+        out: NDArray[Any] | None = None,
+        *,
+        wire: str | None = None,
     ) -> NDArray[Any] | None:
         """The element-wise sum, mean, min or max of the ranks' arrays, taken in rank order.
 
         A rank that passes None adds nothing. The result has the arrays' dtype, so integer sums wrap
         as `np.add` does; the mean of integers is float64. `out` is undefined after an error.
+        `wire="bfloat16"` halves the bytes of float32: terms and result are rounded to it, and the
+        arithmetic between is in float32.
         """
         return self._call(
-            lambda: all_reduce.prepare(x, op, out),
-            lambda array: all_reduce.all_reduce(self._rounds, array, op, out),
+            lambda: all_reduce.prepare(x, op, out, wire),
+            lambda array: all_reduce.all_reduce(self._rounds, array, op, out, wire),
         )
 
     def broadcast(self, x: Any = None, root: int = 0) -> Any:
