@@ -12,6 +12,7 @@ from urllib.parse import quote
 from plait.api.connection import Connection
 from plait.api.errors import JobError, WaitTimeoutError
 from plait.api.paging import read_pages
+from plait.api.predictions import request_predictions
 from plait.api.schemas import Artifact, Event, Job, LogLine, Page
 
 _LONG_POLL = 20.0
@@ -108,6 +109,10 @@ class JobHandle:
             return partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+    def predict(self, rows: Any, *, unknown: str = "error") -> dict[str, Any]:
+        """Apply the job's model at the coordinator to a list of rows, an array or a frame."""
+        return request_predictions(self._connection, self._route, rows, unknown)
 
     def cancel(self) -> Job:
         """End the job. One that has ended already stays as it is."""
