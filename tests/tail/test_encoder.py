@@ -259,7 +259,7 @@ def test_loops_compile_where_numba_finds_no_folder_to_write_to(tmp_path, is_priv
         cache.chmod(0o777)
     script = tmp_path / "loop.py"
     script.write_text(
-        "from plait.tail.compiled import compiled\n"
+        "from plait.compiled import compiled\n"
         "@compiled\ndef double(x): return 2 * x\n"
         "print(double(21), sum(double.stats.cache_hits.values()))"
     )

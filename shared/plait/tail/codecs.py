@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from plait.tail.compiled import compiled
+from plait.compiled import compiled
 
 Floats = NDArray[np.floating[Any]]
 

@@ -172,7 +172,9 @@ class Update:
         """An update that came from elsewhere."""
         try:
             kind, size, threshold, width = form
-            return cls(kind, size, np.require(data, requirements="CAW"), float(threshold), width)
+            return cls(
+                kind, size, np.require(data, requirements=["C", "A", "W"]), float(threshold), width
+            )
         except (TypeError, ValueError) as error:
             raise TransportError(f"an update is damaged: {error}") from None
 

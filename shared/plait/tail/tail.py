@@ -1,0 +1,257 @@
+"""`Tail`: a log of additive updates that every consumer applies exactly once."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from plait.collective import Group
+from plait.errors import InputError, TransportError, UsageError
+from plait.tail.chunks import Streams
+from plait.tail.codecs import Floats
+from plait.tail.consumer import Consumer
+from plait.tail.feed import Arrival
+from plait.tail.notices import Board, is_purged
+from plait.tail.producer import Producer
+from plait.tail.settings import Settings, ranks_of, whole_numbers
+from plait.tail.sweeper import Sweeper
+from plait.tail.update import Update, as_floats, check_target
+
+
+@dataclass(frozen=True)
+class TailStats:
+    """One rank's figures. `lags` has, for each consumer, how many of its puts are unread."""
+
+    puts: int
+    drained: int
+    merges: int
+    lags: dict[int, int]
+    stored_entries: int
+    stored_bytes: int
+    bytes_sent: int
+    bytes_read: int
+
+
+class Tail:
+    """Updates to an array of `shape`. Every rank of the group makes it, with the same arguments.
+
+    With a `staleness` of s, a drain waits while this rank has made more than s puts beyond the
+    slowest producer's; None never waits. 0 is lock-step: updates apply in (step, rank) order, so
+    all consumers get the same bits. Otherwise a producer merges updates that wait unread, unless
+    `collapse` is off. All ranks are `producers` and `consumers` by default.
+
+    One thread may put while another drains. The tail lasts as long as its group.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        name: str,
+        shape: int | Iterable[int],
+        *,
+        staleness: int | None = None,
+        collapse: bool = True,
+        producers: Iterable[int] | None = None,
+        consumers: Iterable[int] | None = None,
+    ) -> None:
+        if not isinstance(name, str) or not name:
+            raise InputError("a tail needs a name")
+        self.name, self.shape = name, whole_numbers("shape", shape)
+        self._settings = settings = Settings(
+            name,
+            self.shape,
+            None if staleness is None else whole_numbers("staleness", [staleness])[0],
+            bool(collapse) and staleness != 0,
+            ranks_of(group, "producers", producers),
+            ranks_of(group, "consumers", consumers),
+        )
+        settings.agree(group)
+        self._group, channels = group, group.channels
+        self._board = board = Board(channels, f"tail/{name}/notices")
+        self._streams = streams = Streams(channels, f"tail/{name}", settings.size)
+        self._producer = Producer(name, group.rank, board, streams, settings.collapses)
+        self._consumer = Consumer(settings, channels, board, streams)
+        with self._using():
+            board.post(
+                is_finished=group.rank not in settings.producers,
+                cursors=self._consumer.cursors if group.rank in settings.consumers else (),
+            )
+            self._meet("making")
+            board.look()
+        if group.rank in settings.producers:
+            Sweeper(channels, board, self._producer)
+        channels.before_leaving(self._sign_off)
+
+    def _sign_off(self) -> None:
+        """A rank that leaves its group with no error has finished."""
+        with suppress(TransportError):  # the others then learn that it left
+            self._board.post(is_finished=True, cursors=(), claim=0)
+
+    def _meet(self, purpose: str) -> None:
+        self._group.meet(f"{purpose} tail {self.name!r}")
+
+    @contextmanager
+    def _using(self, lock: AbstractContextManager[Any] | None = None) -> Iterator[None]:
+        """Anything but a refusal that breaks a call off leaves it half done, and ends the group."""
+        with lock or nullcontext():
+            self._group.channels.check()
+            try:
+                yield
+            except UsageError:
+                raise
+            except BaseException as error:
+                self._group.channels.fail(error)
+                raise
+
+    def _check_shape(self, what: str, shape: tuple[int, ...]) -> None:
+        if shape not in (self.shape, (self._settings.size,)):
+            raise InputError(f"tail {self.name!r} has shape {self.shape}, but {what} has {shape}")
+
+    def _check_consuming(self) -> None:
+        if not self._board.own.cursors:
+            raise UsageError(
+                f"rank {self._group.rank} is no consumer of tail {self.name!r}; join() makes it one"
+            )
+
+    def put(self, update: Update | ArrayLike) -> None:
+        """Append an encoded update, or a copy of an array. Redis has it when this returns."""
+        if isinstance(update, Update):
+            self._check_shape("the update", (update.size,))
+        else:
+            array = as_floats(update)
+            self._check_shape("the update", array.shape)
+            update = Update.dense(array)
+        with self._using(self._producer.lock):
+            if self._board.own.is_finished:
+                raise UsageError(
+                    f"rank {self._group.rank} has finished, or is no producer of tail {self.name!r}"
+                )
+            self._producer.put(update)
+
+    def drain_into(self, target: Floats) -> int:
+        """Add all that was put before and is not yet drained. Returns how many puts that was.
+
+        In lock-step it adds the steps up to this rank's own. `target` is undefined after an error.
+        """
+        if isinstance(target, np.ndarray):
+            self._check_shape("the target", target.shape)
+        check_target(target, self._settings.size)
+        with self._using(self._consumer.lock):
+            self._check_consuming()
+            packed = np.asarray(target, order="C")
+            count = self._consumer.drain_into(packed)
+            if not target.flags.c_contiguous:
+                target[...] = packed
+            return count
+
+    def wait(self) -> bool:
+        """Wait until there is something to drain. False if the others will bring nothing more."""
+        with self._using(self._consumer.lock):
+            self._check_consuming()
+            return self._consumer.wait()
+
+    @property
+    def lag(self) -> int:
+        """How many puts, of all producers, this rank has not drained."""
+        with self._using():
+            view = self._board.look()
+        return self._consumer.lag(view) if self._board.own.cursors and not is_purged(view) else 0
+
+    @property
+    def stats(self) -> TailStats:
+        """This rank's figures, after removing what it need no longer keep."""
+        producer = self._producer
+        with self._using(producer.lock):
+            self._board.settle()
+            self._board.look()
+            producer.tidy()
+            writers = [self._board.writer, *self._streams.writers.values()]
+            return TailStats(
+                puts=producer.puts,
+                drained=sum(feed.applied for feed in self._consumer.feeds),
+                merges=producer.merges,
+                lags=producer.lags,
+                stored_entries=len(producer.stored),
+                stored_bytes=sum(entry.nbytes for entry in producer.stored),
+                bytes_sent=sum(writer.bytes_sent for writer in writers),
+                bytes_read=self._streams.bytes_read,
+            )
+
+    def finish(self) -> None:
+        """Say that this rank puts no more, so that nobody waits for it. It may still drain."""
+        with self._using(self._producer.lock):
+            self._board.post(is_finished=True)
+
+    def leave(self) -> None:
+        """Stop being a consumer, so that nothing is kept for this rank. It may still put."""
+        with self._using(self._consumer.lock):
+            self._board.post(cursors=(), claim=0)
+
+    def join(self, *, from_now: bool = False) -> None:
+        """Become a consumer, of all that this rank has not drained or else only of later puts.
+
+        Raises `MissedUpdatesError` if some of the former is gone.
+        """
+        with self._using(self._consumer.lock):
+            if not self._board.own.cursors:
+                self._consumer.join(from_now)
+
+    @property
+    def is_dead(self) -> bool:
+        with self._using():
+            return any(notice.is_dead for notice in self._board.look())
+
+    def mark_dead(self) -> None:
+        """End the tail for all ranks: puts and waits stop, and what is there can be drained."""
+        with self._using():
+            self._board.post(is_dead=True)
+
+    def purge(self) -> None:
+        """Mark the tail dead, and have every producer discard its entries, drained or not."""
+        with self._using(self._producer.lock):
+            self._board.post(is_dead=True, is_purged=True)
+            self._producer.tidy()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The clocks, and the updates that this rank has not drained. Every rank calls it."""
+        self._meet("saving")
+        with self._using(self._consumer.lock):
+            own, feeds = self._board.own, self._consumer.feeds
+            if own.cursors:
+                self._consumer.hold_all()
+            state = {
+                "puts": own.puts,
+                "flags": (own.is_finished, bool(own.cursors), own.is_dead, own.is_purged),
+                "feeds": [
+                    (feed.applied, feed.taken, [(n, update.to_bytes()) for n, update in feed.held])
+                    for feed in feeds
+                ],
+            }
+        self._meet("having saved")
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved state, and forget all else that was put. Every rank calls it."""
+        if len(state["feeds"]) != self._group.size:
+            raise InputError(
+                f"the state is for {len(state['feeds'])} ranks, not {self._group.size}"
+            )
+        self._meet("restoring")
+        with self._using(self._consumer.lock), self._producer.lock:
+            feeds = zip(self._consumer.feeds, self._board.look(), state["feeds"], strict=True)
+            for feed, notice, (applied, taken, held) in feeds:
+                feed.skip(notice.end, taken)
+                feed.applied = applied
+                feed.held.extend(Arrival(n, Update.from_bytes(message)) for n, message in held)
+            is_finished, is_consumer, is_dead, was_purged = state["flags"]
+            self._board.post(
+                is_finished=is_finished,
+                cursors=self._consumer.cursors if is_consumer else (),
+                is_dead=is_dead,
+                is_purged=was_purged,
+            )
+            self._producer.resume(state["puts"])
+        self._meet("having restored")
