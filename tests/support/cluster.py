@@ -22,7 +22,9 @@ ROOT = Path(__file__).parents[2]
 TRIALS = ("descent", "misbehave", "files")
 
 _MAIN = """
-import json, logging, pathlib, sys
+import json, logging, os, pathlib, sys, threading
+# End with the test run, even if that is killed.
+threading.Thread(target=lambda: os.read(0, 1) or os.killpg(0, 9), daemon=True).start()
 from {package}.settings import Settings
 from {package}.{module} import serve
 logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
@@ -57,7 +59,7 @@ class Service:
         with log.open("ab") as output:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", program, json.dumps(settings, default=str)],
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
                 env=os.environ | (environment or {}),
@@ -88,6 +90,7 @@ class Service:
         if self.alive:
             self.signal_all(signal.SIGKILL)
         self.process.wait()
+        self.process.stdin.close()
 
 
 class WorkerProcess(Service):

@@ -1,0 +1,56 @@
+"""The jobs that chaos is let loose on. A new algorithm joins with a line in `JOBS`.
+
+Each should run for about a second, so that a fault can land in any of its phases.
+"""
+
+import numpy as np
+import polars as pl
+
+from tests.support.scene import SITES
+
+FEATURES = [f"x{number}" for number in range(12)]
+FORMULA = f"y ~ {' + '.join(FEATURES)} + C(group)"
+SGD = {"solver": "sgd", "scale": True, "max_iter": 600, "learning_rate": 0.01, "tol": 0}
+
+
+def _job(algorithm, file, **params):
+    parts = [{"site": site, "path": f"{rank}.{file}"} for rank, site in enumerate(SITES)]
+    return {"algorithm": algorithm, "dataset": {"parts": parts}, "params": params}
+
+
+JOBS = {
+    "descent": _job("descent", "parquet", steps=60, pause=0.01, column="x0"),
+    "wide descent": _job("descent", "parquet", steps=8, width=400_000),
+    "glm": _job("glm", "parquet", formula=FORMULA, family="binomial"),
+    "describe": _job("describe", "parquet", by="group"),
+    "linalg": _job("linalg", "parquet", op="cov", columns=FEATURES),
+    "pca": _job("pca", "parquet", columns=FEATURES),
+    "kmeans": _job("kmeans", "parquet", k=6, columns=FEATURES, max_iter=40),
+    "linear": _job(
+        "linear",
+        "parquet",
+        loss="logistic",
+        label="y",
+        features=FEATURES,
+        penalty=0.01,
+        l1_ratio=0.5,
+    ),
+    "linear by sgd": _job("linear", "parquet", loss="squared", label="y", features=FEATURES, **SGD),
+    "graph_embedding": _job("graph_embedding", "edges", dim=16, samples=400_000),
+}
+
+
+def write_data(folder):
+    """A table and an edge list for each rank."""
+    rng = np.random.default_rng(0)
+    for rank in range(len(SITES)):
+        rows = 20_000 * (rank + 1)
+        x = rng.normal(size=(rows, len(FEATURES)))
+        table = pl.DataFrame(x, schema=FEATURES).with_columns(
+            y=pl.Series(rng.logistic(size=rows) < x[:, :4].sum(axis=1), dtype=pl.Int8),
+            group=pl.Series(rng.choice(["a", "b", "c"], rows)),
+        )
+        table.write_parquet(folder / f"{rank}.parquet")
+        sources = rng.integers(2000, size=8000)
+        targets = (sources + rng.geometric(0.1, size=sources.size)) % 2000
+        np.savetxt(folder / f"{rank}.edges", np.column_stack([sources, targets]), fmt="%d")
