@@ -6,6 +6,7 @@ failing that each process compiles for itself.
 """
 
 import contextlib
+import functools
 import os
 import stat
 import tempfile
@@ -28,17 +29,17 @@ def _private_folder() -> Path:
     return folder
 
 
-def compiled(loop: Loop) -> Loop:
-    """`loop` as machine code that releases the GIL."""
-    jit: Any = numba.njit
+def compiled(loop: Loop, **options: Any) -> Loop:
+    """`loop` as machine code that releases the GIL. `options` are those of `numba.njit`."""
+    jit: Any = functools.partial(numba.njit, nogil=True, **options)
     config: Any = numba.config
     with contextlib.suppress(RuntimeError):
-        return cast(Loop, jit(loop, nogil=True, cache=True))
+        return cast(Loop, jit(loop, cache=True))
     configured = config.CACHE_DIR
     try:
         config.CACHE_DIR = str(_private_folder())
-        return cast(Loop, jit(loop, nogil=True, cache=True))
+        return cast(Loop, jit(loop, cache=True))
     except (OSError, RuntimeError):
-        return cast(Loop, jit(loop, nogil=True))
+        return cast(Loop, jit(loop))
     finally:
         config.CACHE_DIR = configured
