@@ -40,7 +40,8 @@ class ThresholdState:
     """What `threshold_hook` keeps between steps on one rank, for one model.
 
     `fraction` is the share of each parameter's elements that a step aims to send. A parameter with
-    fewer than `min_elements` is sent whole. `clip` bounds the residual to that many thresholds.
+    fewer than `min_elements` is sent whole: biases and output layers cost little, and momentum
+    overshoots where their gradients come late. `clip` bounds the residual to that many thresholds.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class ThresholdState:
         process_group: dist.ProcessGroup | None = None,
         *,
         fraction: float = 3e-3,
-        min_elements: int = 1024,
+        min_elements: int = 8192,
         clip: float | None = None,
     ) -> None:
         self.process_group = process_group
