@@ -33,9 +33,7 @@ Where = Annotated[
     Field(description="The condition that rows must meet."),
 ]
 Names = Annotated[list[str] | None, Field(min_length=1), AfterValidator(_has_no_repeats)]
-Categorical = Annotated[
-    tuple[str, ...], Field(description="Columns of numbers that are really codes.")
-]
+Categorical = Annotated[tuple[str, ...], Field(description="Columns of numbers that are codes.")]
 Missing = Annotated[
     Literal["drop", "impute", "error"],
     Field(description="Drop a row that lacks a value, impute the pooled mean or mode, or fail."),
@@ -83,6 +81,27 @@ def is_sparse(block: Any) -> bool:
 def squared_norms(x: Any) -> Floats:
     """Of each row of a dense or sparse block."""
     return np.asarray(x.multiply(x).sum(axis=1) if is_sparse(x) else np.einsum("ij,ij->i", x, x))
+
+
+def large_offsets(mean: Floats, variance: Floats) -> Floats:
+    """The means that dwarf their spread, and 0 for the others. Such a column has few zeros."""
+    return np.where(mean**2 > 100 * variance, mean, 0)
+
+
+def subtract(x: Any, shift: Floats) -> Any:
+    """A sparse block less `shift` in every row. Only the shifted columns fill up."""
+    if not shift.any():
+        return x
+    return x - sparse.csr_array(np.ones((x.shape[0], 1))) @ sparse.csr_array(shift[None, :])
+
+
+def recenter(x: Any, points: Floats) -> tuple[Any, Floats]:
+    """A block and some points, moved alike so that a sparse block's offset costs no digits."""
+    if not is_sparse(x):
+        return x, points
+    is_filled = 2 * np.bincount(x.indices, minlength=x.shape[1]) > x.shape[0]
+    shift = np.where(is_filled, points.mean(axis=0), 0)
+    return subtract(x, shift), points - shift
 
 
 def require_finite(values: Floats, design: DesignMatrix) -> None:

@@ -50,12 +50,12 @@ class Model:
         saved = read(MODEL_FILE)
         try:
             document = json.loads(saved)
-            is_newer = document["format"] > _FORMAT
-            self.algorithm: str = document["algorithm"]
-            self.version: str = document["version"]
-            self.result: dict[str, Any] = document["result"]
-            stored = None if is_newer else self.result.get("encoding")
-            encoding = None if stored is None else Encoding.model_validate(stored)
+            if not (is_newer := document["format"] > _FORMAT):
+                self.algorithm: str = document["algorithm"]
+                self.version: str = document["version"]
+                self.result: dict[str, Any] = document["result"]
+                stored = self.result.get("encoding")
+                encoding = None if stored is None else Encoding.model_validate(stored)
         except (ValueError, KeyError, TypeError, AttributeError):
             raise InputError(f"{MODEL_FILE} is damaged, or is not one of Plait's") from None
         if is_newer:

@@ -12,6 +12,7 @@ from plait.algorithms.features import (
     from_encoded,
     is_sparse,
     read_points,
+    recenter,
     require_finite,
     squared_norms,
     stored_encoding,
@@ -33,13 +34,13 @@ class PcaParams(PointParams):
 def project(model: Model, rows: Rows) -> Outputs:
     """Each row's coordinates, and its distance from the space that the components span."""
     components = np.array(model.result["components"])
-    mean = to_encoded(np.array(model.result["mean"]), model.encoding)
-    scores = rows.x @ components.T - components @ mean
-    if is_sparse(rows.x):
-        lengths = squared_norms(rows.x) - 2 * (rows.x @ mean) + mean @ mean
+    x, (mean,) = recenter(rows.x, to_encoded(np.array([model.result["mean"]]), model.encoding))
+    scores = x @ components.T - components @ mean
+    if is_sparse(x):
+        lengths = squared_norms(x) - 2 * (x @ mean) + mean @ mean
         left = np.maximum(lengths - squared_norms(scores), 0)
     else:
-        left = squared_norms(rows.x - mean - scores @ components)
+        left = squared_norms(x - mean - scores @ components)
     return {"predictions": scores, "residuals": np.sqrt(left)}
 
 

@@ -9,19 +9,20 @@ from scipy import sparse
 
 from plait.algorithms.features import is_sparse, squared_norms
 from plait.algorithms.fitted import Floats
+from plait.compiled import compiled
 from plait.federation import strips
 
 Labels = NDArray[np.intp]
 
-# Up to here, a product with a dense table of members beats scattered additions.
-_FEW_CENTERS = 24
+# With fewer, loading the compiled loop takes longer than it saves.
+_MANY_ROWS = 20_000
 _SPARSE_CELLS = 1 << 21
 
 
 def pieces(x: Any, centers: int) -> Iterator[tuple[slice, Any]]:
     """Strips of `x`, each with its place."""
     if not is_sparse(x):
-        return ((strip, x[strip]) for strip in strips(len(x), x.shape[1] + 2 * centers))
+        return ((strip, x[strip]) for strip in strips(len(x), x.shape[1] + centers))
     step = max(_SPARSE_CELLS // centers, 1)
     cuts = [slice(begin, begin + step) for begin in range(0, x.shape[0], step)]
     return ((cut, x if len(cuts) == 1 else x[cut]) for cut in cuts)
@@ -29,25 +30,35 @@ def pieces(x: Any, centers: int) -> Iterator[tuple[slice, Any]]:
 
 def assign(x: Any, centers: Floats) -> tuple[Labels, Floats]:
     """Each point's nearest centre, the first of any that tie, and the sum of each one's points."""
-    k = len(centers)
-    labels, sums = np.empty(x.shape[0], np.intp), np.zeros(centers.shape)
-    halves, numbers = squared_norms(centers) / 2, np.arange(k, dtype=np.float64)
+    k, halves = len(centers), squared_norms(centers) / 2
+    labels, sums = np.zeros(x.shape[0], np.intp), np.zeros(centers.shape, order="F")
+    is_compiled = not is_sparse(x) and x.flags.f_contiguous and len(x) >= _MANY_ROWS
     for strip, points in pieces(x, k):
-        if k <= _FEW_CENTERS and not is_sparse(points):
-            members = centers @ points.T
-            members -= halves[:, None]
-            is_nearest = members == members.max(axis=0)
-            if np.count_nonzero(is_nearest) > len(points):
-                is_nearest = is_nearest.argmax(axis=0) == numbers[:, None]
-            members[...] = is_nearest
-            labels[strip] = numbers @ members
-            sums += members @ points
+        if is_compiled:
+            _settle(centers @ points.T, halves, x.T, strip.start, labels[strip], sums.T)
         else:
-            closeness = points @ centers.T
-            closeness -= halves
-            labels[strip] = closeness.argmax(axis=1)
+            labels[strip] = (points @ centers.T - halves).argmax(axis=1)
             sums += sum_by_label(points, labels[strip], k)
     return labels, sums
+
+
+@compiled
+def _settle(
+    products: Floats, halves: Floats, columns: Floats, begin: int, labels: Labels, sums: Floats
+) -> None:
+    """One strip of `assign`, with every inner loop running along the rows."""
+    count = len(labels)
+    best = np.full(count, -np.inf)
+    for center in range(len(halves)):
+        product, half = products[center], halves[center]
+        for row in range(count):
+            closeness, before = product[row] - half, best[row]
+            labels[row] = center if closeness > before else labels[row]
+            best[row] = closeness if closeness > before else before
+    for at in range(len(columns)):
+        column, total = columns[at, begin : begin + count], sums[at]
+        for row in range(count):
+            total[np.uintp(labels[row])] += column[row]
 
 
 def sum_by_label(points: Any, labels: Labels, k: int) -> Floats:

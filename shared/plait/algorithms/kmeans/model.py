@@ -10,9 +10,12 @@ from plait.algorithms.features import (
     PointParams,
     account,
     from_encoded,
+    large_offsets,
     read_points,
+    recenter,
     require_finite,
     stored_encoding,
+    subtract,
     to_encoded,
 )
 from plait.algorithms.fitted import Floats, Model, Outputs, Rows
@@ -52,26 +55,28 @@ def _discloses(params: KmeansParams) -> str | None:
 
 def nearest_center(model: Model, rows: Rows) -> Outputs:
     """Each row's cluster, and its distance from the centre."""
-    centers = to_encoded(np.array(model.result["centers"]), model.encoding)
-    labels, _ = assign(rows.x, centers)
-    return {"predictions": labels, "distances": np.sqrt(distances_to_own(rows.x, centers, labels))}
+    x, centers = recenter(rows.x, to_encoded(np.array(model.result["centers"]), model.encoding))
+    labels, _ = assign(x, centers)
+    return {"predictions": labels, "distances": np.sqrt(distances_to_own(x, centers, labels))}
 
 
 @algorithm("kmeans", params=KmeansParams, predict=nearest_center, discloses=_discloses)
 def kmeans(task: Task, params: KmeansParams) -> dict[str, Any]:
     """Group the pooled rows into k clusters, each around its mean."""
     design = read_points(task, params)
-    points, method = Points(task, design), _choose_start(task, params)
-    first = _given_centers(params, design)
-    least_move = 0.0
+    first, method = _given_centers(params, design), _choose_start(task, params)
+    least_move, origin = 0.0, np.zeros(design.shape[1])
     if params.tol or design.encoding.sparse:
         with np.errstate(over="ignore", invalid="ignore"):
-            variances = design.var(axis=0)
-        require_finite(variances, design)
-        least_move = params.tol * variances.mean()
+            moments = design.moments()
+            require_finite(moments.m2 + moments.mean**2, design)
+        least_move = params.tol * float(moments.variance().mean())
+        if design.encoding.sparse:
+            origin = large_offsets(moments.mean, moments.variance())
+    points = Points(task, subtract(design.local, origin))
     start = PlusPlus(points, params.k, task.seed) if method in _PLUS_PLUS else Splitting(points)
 
-    state = task.state(centers=first, iterations=0)
+    state = task.state(centers=first - origin, iterations=0)
     for _ in task.steps():
         if len(state.centers) < params.k:
             state.centers = start.extend(state.centers)
@@ -87,7 +92,7 @@ def kmeans(task: Task, params: KmeansParams) -> dict[str, Any]:
     withheld = design.shape[0] - int(clusters.counts.sum())
     return {
         "columns": design.names,
-        "centers": from_encoded(state.centers, design.encoding),
+        "centers": from_encoded(state.centers + origin, design.encoding),
         "counts": clusters.counts,
         "inertia": inertia,
         "init": method,

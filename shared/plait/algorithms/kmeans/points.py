@@ -6,6 +6,7 @@ so it leaves out other rows too, until together they are enough to show.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,6 @@ from numpy.typing import NDArray
 from plait.algorithms.features import is_sparse
 from plait.algorithms.fitted import Floats
 from plait.algorithms.kmeans.geometry import Labels, assign, distances_to_own, pieces, sum_by_label
-from plait.federation import DesignMatrix
 from plait.task import Task
 
 
@@ -28,8 +28,8 @@ class Clusters:
 class Points:
     """Its methods are collective."""
 
-    def __init__(self, task: Task, design: DesignMatrix) -> None:
-        self.group, self.x, policy = task.group, design.local, task.data.policy
+    def __init__(self, task: Task, x: Any) -> None:
+        self.group, self.x, policy = task.group, x, task.data.policy
         self._fewest = max(policy.min_level_count, 1 if policy.row_level else 2)
 
     def clusters(self, centers: Floats) -> Clusters:

@@ -22,7 +22,8 @@ _PATIENCE, _LEAST_GAIN = 40, 1e-3
 
 def fit_by_lbfgs(task: Task, params: LinearParams, problem: Problem) -> Fit:
     roundings = _ROUNDINGS if params.loss == "hinge" else (0.0,)
-    search = Search(np.broadcast_to(problem.l1, problem.shape).ravel())
+    l1 = np.broadcast_to(problem.l1, problem.shape).ravel()
+    search = Search(l1, params.tolerance, problem.label_unit)
     state = task.state(search=search, stage=0, recent=[])
     for _ in task.steps():
         is_over = search.outcome is not None or search.iterations >= params.most_steps
@@ -37,8 +38,7 @@ def fit_by_lbfgs(task: Task, params: LinearParams, problem: Problem) -> Fit:
             continue
         ridge = problem.l2 * point
         smooth = value / weight + float(np.sum(ridge * point)) / 2
-        tolerance = params.tolerance * problem.label_unit
-        search.tell(smooth, (gradient / weight + ridge).ravel(), tolerance)
+        search.tell(smooth, (gradient / weight + ridge).ravel())
         task.report(objective=search.value)
         if rounding:
             state.recent = [*state.recent, search.value][-_PATIENCE:]
@@ -54,4 +54,9 @@ def fit_by_lbfgs(task: Task, params: LinearParams, problem: Problem) -> Fit:
         "stuck": "the fit did not reach `tol`: no step, however short, improves it",
         None: f"the fit did not converge in {search.iterations} iterations; see `max_iter`",
     }[search.outcome]
+    if warning is None and problem.is_nearly_collinear:
+        warning = (
+            "the fit may have stopped short: without an intercept, columns whose means dwarf "
+            "their spread are nearly collinear; set `fit_intercept`"
+        )
     return Fit(point, search.iterations, warning is None, warning)

@@ -19,13 +19,15 @@ _DECREASE, _FLATTENING = 1e-4, 0.9
 _MOST_TRIALS = 50
 # Values this close are equal to rounding, and then only slopes can judge a step.
 _NOISE = 1e-13
+# The floor of a long valley has a small gradient too, so some steps must also have gained nothing.
+_CALM_STEPS, _NEGLIGIBLE = 3, 1e-7
 _HISTORY_CELLS = 1 << 22
 
 
 class Search:
-    def __init__(self, l1: Floats) -> None:
-        """`l1` has each entry's weight in the penalty. The search starts at zero."""
-        self._l1 = l1
+    def __init__(self, l1: Floats, tolerance: float, unit: float) -> None:
+        """`l1` has each entry's weight in the penalty, and `unit` is a gradient's usual size."""
+        self._l1, self._tolerance, self._least_slope = l1, tolerance, tolerance * unit
         self._memory = int(np.clip(_HISTORY_CELLS // len(l1), 8, 60))
         self.point = self.trial = self._gradient = self._direction = np.zeros(len(l1))
         self._pairs: list[tuple[Floats, Floats]] = []
@@ -36,6 +38,7 @@ class Search:
         """Go on from the same point, with a function that has changed a little."""
         self.trial, self.value = self.point, np.inf
         self.outcome: Outcome = None
+        self._is_level, self._calm_steps = False, 0
         self._step, self._short, self._long, self._trials = 0.0, 0.0, np.inf, 0
 
     def state_dict(self) -> dict[str, Any]:
@@ -44,11 +47,11 @@ class Search:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
 
-    def tell(self, smooth: float, gradient: Floats, tolerance: float) -> None:
+    def tell(self, smooth: float, gradient: Floats) -> None:
         """Take the smooth part's value and gradient at `trial`."""
         value = smooth + float(self._l1 @ np.abs(self.trial))
         if not self._step:
-            self._move(value, gradient, tolerance)
+            self._move(value, gradient)
             return
         moved = self.trial - self.point
         promised = float(self._steepest(self.point, self._gradient) @ moved)
@@ -66,9 +69,11 @@ class Search:
         else:
             self._pairs = [*self._pairs, (moved, gradient - self._gradient)][-self._memory :]
             self.iterations += 1
-            self._move(value, gradient, tolerance)
+            self._move(value, gradient)
             return
-        if is_patient:
+        if self._is_level and (not is_patient or (self._long < np.inf and self._trials > 10)):
+            self.trial, self.outcome = self.point, "converged"
+        elif is_patient:
             self._try(self._next_step(value, promised))
         elif self._pairs:
             self._pairs = []
@@ -81,9 +86,14 @@ class Search:
         at_zero = gradient - np.clip(gradient, -self._l1, self._l1)
         return np.where(point == 0, at_zero, gradient + self._l1 * np.sign(point))
 
-    def _move(self, value: float, gradient: Floats, tolerance: float) -> None:
+    def _move(self, value: float, gradient: Floats) -> None:
+        gain = self.value - value
         self.point, self.value, self._gradient = self.trial, value, gradient
-        if np.abs(self._steepest(self.point, gradient)).max() <= tolerance:
+        slope = float(np.abs(self._steepest(self.point, gradient)).max())
+        self._is_level = slope <= self._least_slope
+        is_calm = self._is_level and gain <= self._tolerance * value
+        self._calm_steps = self._calm_steps + 1 if is_calm else 0
+        if self._calm_steps == _CALM_STEPS or slope <= _NEGLIGIBLE * self._least_slope:
             self.outcome = "converged"
         else:
             self._aim()

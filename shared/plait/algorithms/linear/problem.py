@@ -1,8 +1,8 @@
 """The pooled loss of a linear model, and its gradient.
 
 A point has a row for each column and a last row for the intercept. Solvers work on columns that
-are shifted by `shift` and divided by `unit`. That is done to the point and the gradient rather than
-to the data, which so stays sparse.
+are shifted by `shift` and divided by `unit`. That is done to the point and the gradient wherever
+doing it to the data would fill in its zeros.
 """
 
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from plait.algorithms.features import is_sparse, require_finite
+from plait.algorithms.features import is_sparse, large_offsets, require_finite, subtract
 from plait.algorithms.fitted import Floats
 from plait.algorithms.linear.losses import LOSSES, Loss
 from plait.algorithms.linear.params import LinearParams
@@ -20,6 +20,7 @@ from plait.task import Task
 
 # About the loss's second derivative, against which the penalty's is weighed.
 _CURVATURE = {"logistic": 0.1, "softmax": 0.1, "hinge": 0.5, "squared": 1.0}
+_FAR = 1e3
 
 
 class Fit(NamedTuple):
@@ -57,11 +58,20 @@ class Problem:
             ridge = params.penalty * (1 - params.l1_ratio) * penalised**2
             self.unit = np.sqrt(squares + ridge / _CURVATURE[params.loss])
             self.unit[self.unit == 0] = 1
+        # Columns that are far from zero beside their spread all point nearly the same way.
+        is_far = np.abs(mean - self.shift) > _FAR * spread
+        self.is_nearly_collinear = bool(is_far.sum() > 1 and not is_constant[is_far].all())
         self._is_idle = is_constant & is_centred
         ratio = np.append(penalised / self.unit, 0)[:, None]
         self.l1: Floats = params.penalty * params.l1_ratio * ratio
         self.l2: Floats = params.penalty * (1 - params.l1_ratio) * ratio**2
-        self._unshifted = self.shift - self._shift_full_columns()
+        if is_sparse(self.x):
+            done = large_offsets(self.shift, spread**2)
+            self.x = subtract(self.x, done[self._mine])
+        else:
+            done = self.shift
+            self.x -= done[self._mine]
+        self._unshifted = self.shift - done
 
         self.label_shift, self.label_unit = 0.0, 1.0
         if params.loss == "squared" and not params.is_sgd:
@@ -122,19 +132,6 @@ class Problem:
             slope += slopes.sum(axis=0)
             products += block.T @ slopes
         return value, slope, products
-
-    def _shift_full_columns(self) -> Floats:
-        """Shift the data itself where that fills no zero, so that an offset costs no digits."""
-        if not is_sparse(self.x):
-            self.x -= self.shift[self._mine]
-            return self.shift
-        has_zeros = np.zeros(len(self.shift), np.uint8)
-        stored = np.bincount(self.x.indices, minlength=self.x.shape[1])
-        has_zeros[self._mine] = stored < self.x.shape[0]
-        done = np.where(self.group.all_reduce(has_zeros, op="max"), 0, self.shift)
-        if done.any():
-            self.x.data -= done[self._mine][self.x.indices]
-        return done
 
     def _center_labels(self) -> None:
         def mean(values: Floats) -> float:
