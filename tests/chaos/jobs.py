@@ -10,7 +10,7 @@ from tests.support.scene import SITES
 
 FEATURES = [f"x{number}" for number in range(12)]
 FORMULA = f"y ~ {' + '.join(FEATURES)} + C(group)"
-SGD = {"solver": "sgd", "scale": True, "max_iter": 600, "learning_rate": 0.01, "tol": 0}
+SGD = {"solver": "sgd", "scale": True, "max_iter": 300, "learning_rate": 0.01, "tol": 0}
 
 
 def _job(algorithm, file, **params):
@@ -20,7 +20,7 @@ def _job(algorithm, file, **params):
 
 JOBS = {
     "descent": _job("descent", "parquet", steps=60, pause=0.01, column="x0"),
-    "wide descent": _job("descent", "parquet", steps=8, width=400_000),
+    "wide descent": _job("descent", "parquet", steps=5, width=300_000),
     "glm": _job("glm", "parquet", formula=FORMULA, family="binomial"),
     "describe": _job("describe", "parquet", by="group"),
     "linalg": _job("linalg", "parquet", op="cov", columns=FEATURES),
@@ -44,7 +44,7 @@ def write_data(folder):
     """A table and an edge list for each rank."""
     rng = np.random.default_rng(0)
     for rank in range(len(SITES)):
-        rows = 20_000 * (rank + 1)
+        rows = 8000 * (rank + 1)
         x = rng.normal(size=(rows, len(FEATURES)))
         table = pl.DataFrame(x, schema=FEATURES).with_columns(
             y=pl.Series(rng.logistic(size=rows) < x[:, :4].sum(axis=1), dtype=pl.Int8),

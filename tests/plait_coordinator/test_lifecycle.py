@@ -253,6 +253,14 @@ def test_a_stall_names_the_end_of_the_chain_of_waiting_ranks():
     assert (run.job.error.kind, run.job.error.rank) == ("Stalled", 2)
 
 
+def test_a_rank_that_has_not_started_is_awaited_by_those_that_have():
+    run = Run().place()
+    assert run.job.awaited() == []
+    run.start(0)
+    run.start(2)
+    assert run.job.awaited() == [1]
+
+
 def test_the_time_that_the_coordinator_was_away_is_no_stall():
     run = Run().place()
     run.now += 500

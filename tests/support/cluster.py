@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import signal
+import ssl
 import subprocess
 import sys
 import time
@@ -14,9 +15,11 @@ from pathlib import Path
 
 import httpx
 import psutil
-import redis
 
 from plait.api.client import Client
+from plait.transport.shards import find_shards
+from plait.transport.urls import trusting
+from tests.support.postgres import Postgres
 
 ROOT = Path(__file__).parents[2]
 TRIALS = ("descent", "misbehave", "files")
@@ -115,12 +118,16 @@ class WorkerProcess(Service):
 
 
 class Cluster:
-    """Keywords beyond `lease` are the coordinator's settings."""
+    """Keywords beyond `lease` are the coordinator's settings. Clients and workers share its `ca`.
+
+    With PLAIT_TEST_DATABASE=postgres it has a PostgreSQL server of its own.
+    """
 
     def __init__(self, folder, redis_url, lease=2.0, **settings):
         self.folder, self.redis_url, self.lease = Path(folder), redis_url, lease
         self.state = self.folder / "state"
         self.token = settings.setdefault("admin_token", os.urandom(12).hex())
+        self.ca = settings.get("ca")
         self.workers = []
         self._settings = {"state": self.state, "redis_url": redis_url, "port": 0} | settings
         self._exits = contextlib.ExitStack()
@@ -132,17 +139,31 @@ class Cluster:
         points = [f"{name} = tests.support.trials:{name}" for name in TRIALS]
         (info / "entry_points.txt").write_text("\n".join(["[plait.algorithms]", *points]))
         with self._exits:
+            self._choose_database()
             self.start_coordinator()
-            self.client = self._exits.enter_context(Client(self.url, self.token))
-            headers = {"Authorization": f"Bearer {self.token}"}
-            self.http = self._exits.enter_context(
-                httpx.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False)
-            )
+            self.client = self._exits.enter_context(Client(self.url, self.token, ca=self.ca))
+            self.http = self._exits.enter_context(self.http_as(self.token))
             self._exits = self._exits.pop_all()
         return self
 
     def __exit__(self, *_):
         self._exits.close()
+
+    def _choose_database(self):
+        kind = os.environ.get("PLAIT_TEST_DATABASE") or "sqlite"
+        assert kind in ("sqlite", "postgres"), f"PLAIT_TEST_DATABASE cannot be {kind!r}"
+        if kind == "postgres" and "database_url" not in self._settings:
+            self._settings["database_url"] = self._exits.enter_context(Postgres()).url
+
+    def http_as(self, token):
+        """A new HTTP client that sends `token`, or none."""
+        trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if self.ca:
+            trust.load_verify_locations(self.ca)
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        return httpx.Client(
+            base_url=self.url, headers=headers, timeout=60, trust_env=False, verify=trust
+        )
 
     def start_coordinator(self):
         """Start it, or after a kill start it again at the same address."""
@@ -158,7 +179,7 @@ class Cluster:
     def add_worker(self, site, data=None, *, wait=True, environment=None, **settings):
         """Keywords are the worker's settings. Unless `wait`, see `wait_for_workers`."""
         defaults = {"url": self.url, "token": self.token, "slots": 2, "policy": "open"}
-        settings = defaults | {"site": site, "data": data or self.folder} | settings
+        settings = defaults | {"site": site, "ca": self.ca, "data": data or self.folder} | settings
         path = os.pathsep.join(map(str, [self.folder / "packages", ROOT]))
         log = self.folder / f"worker-{len(self.workers)}-{site}.log"
         worker = WorkerProcess(_WORKER, settings, log, {"PYTHONPATH": path} | (environment or {}))
@@ -179,5 +200,12 @@ class Cluster:
 
     def keys_of(self, job):
         """The names of a job's keys in Redis."""
-        with redis.Redis.from_url(self.redis_url) as server:
-            return server.keys(f"*{job.id}*")
+        return self.on_shards(lambda server: server.keys(f"*{job.id}*"))
+
+    def on_shards(self, ask):
+        """The lists that `ask` gets from each of Redis's shards, joined."""
+        found = []
+        for shard in find_shards(trusting(self.redis_url, self.ca)):
+            with contextlib.closing(shard):
+                found += shard.call(ask)
+        return found

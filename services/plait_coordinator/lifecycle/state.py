@@ -104,6 +104,9 @@ class JobState:
 
     def awaited(self) -> list[int]:
         """The ranks that others wait for, without those that only wait in their turn."""
+        starting = [rank for rank, task in enumerate(self.tasks) if task.phase == "starting"]
+        if 0 < len(starting) < len(self.tasks):
+            return starting
         waiting = {
             rank: task.progress.waiting_for
             for rank, task in enumerate(self.tasks)
