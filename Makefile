@@ -2,15 +2,16 @@
 
 PYTHON ?= python3
 UV ?= $(or $(shell command -v uv),.venv-uv/bin/uv)
+MICROMAMBA := $(shell command -v micromamba)
 TORCH_VERSION := 2.13
-PYTEST := .venv/bin/pytest -n 2 --dist loadfile
+PYTEST := .venv/bin/pytest -n 2 --dist loadfile --ignore tests/torch
 INSTALL := $(UV) pip install -q --compile-bytecode
 COMPILE := $(UV) pip compile -q pyproject.toml --universal --python-version 3.11 --no-header --no-annotate
 
 # Without cached bytecode every process compiles Plait anew, and a cluster is many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-all lint bench chaos pins setup setup-torch
+.PHONY: help demo test test-slow test-torch test-all lint bench chaos pins setup setup-torch
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -21,24 +22,29 @@ demo: .venv/.runtime ## Fit a regression over three sites on a throwaway cluster
 test: setup ## Run the everyday tests
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-all: setup ## Run every test, with those that build images and install packages
-	$(PYTEST) $(ARGS)
+test-slow: setup $(if $(MICROMAMBA),.venv-kube/bin/kubectl) ## Run those that build images or start many servers
+	$(PYTEST) -m slow $(ARGS)
 
-lint: setup ## Check style, types and the direction of imports
+test-torch: setup-torch ## Run those that need PyTorch
+	.venv-torch/bin/pytest tests/torch $(ARGS)
+
+test-all: test test-slow test-torch ## Run every test
+
+lint: setup setup-torch ## Check style, types and the direction of imports
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
-	.venv/bin/mypy
+	.venv-torch/bin/mypy
 	.venv/bin/lint-imports
 
 bench: setup-torch ## Time Plait beside its peers
 	.venv-torch/bin/python -m benchmarks $(ARGS)
 
 chaos: setup ## Run real jobs under 100 seeded random faults
-	.venv/bin/python -m tests.chaos $(ARGS)
+	.venv/bin/python -m tests.chaos --faults 100 $(ARGS)
 
 pins: | $(UV) ## Pin what pyproject.toml asks for; ARGS=--upgrade takes newer versions
-	$(COMPILE) --extra embedded --group dev -o requirements/dev.txt $(ARGS)
-	$(COMPILE) -c requirements/dev.txt -o requirements/runtime.txt $(ARGS)
+	$(COMPILE) --extra embedded --extra postgres --group dev -o requirements/dev.txt $(ARGS)
+	$(COMPILE) --extra postgres -c requirements/dev.txt -o requirements/runtime.txt $(ARGS)
 
 setup: .venv/.dev ## Make .venv, with the development tools
 
@@ -62,7 +68,7 @@ setup-torch: .venv-torch/.dev ## Make .venv-torch, which has PyTorch too
 
 # conda-forge's CPU build is a tenth of the size of PyPI's, which brings CUDA along.
 .venv-torch/bin/torchrun: | $(UV)
-ifneq ($(shell command -v micromamba),)
+ifneq ($(MICROMAMBA),)
 	micromamba create -q -y -p $(CURDIR)/.venv-torch -c conda-forge \
 		python=3.11 pytorch-cpu=$(TORCH_VERSION)
 else
@@ -73,3 +79,8 @@ endif
 .venv-torch/.dev: pyproject.toml requirements/dev.txt | .venv-torch/bin/torchrun $(UV)
 	$(INSTALL) --python .venv-torch/bin/python -r requirements/dev.txt -e .
 	@touch $@
+
+# Without micromamba, the tests look for these programs on PATH.
+.venv-kube/bin/kubectl:
+	micromamba create -q -y -p $(CURDIR)/.venv-kube -c conda-forge \
+		kubernetes-server=1.34 kubernetes-client=1.34 etcd

@@ -15,13 +15,13 @@ import pytest
 from plait.api.client import Client
 from plait.spec.job import parse_job
 from plait_cli.local import sites_for
+from tests.support.cluster import eventually
 from tests.support.command import (
     PENGUINS,
     PLAIT,
     assert_is_the_pooled_fit,
     environment,
     install_examples,
-    wait_until,
 )
 
 
@@ -54,7 +54,7 @@ def start(tmp_path):
     for process in started:
         with process:
             process.kill()
-    wait_until(lambda: not leftovers(), "the cluster's processes to end", seconds=10)
+    eventually(lambda: not leftovers(), "the cluster's processes to end", timeout=10)
     assert list(scratch.iterdir()) == []
 
 
@@ -103,7 +103,7 @@ def test_a_terminal_shows_progress_and_a_signal_ends_everything(start, tmp_path,
 def test_ctrl_c_while_the_cluster_starts_ends_everything(start, tmp_path):
     endless_job(tmp_path)
     process = start("run", "job.json", "--local")
-    wait_until(lambda: len(psutil.Process(process.pid).children()) >= 2, "the first services")
+    eventually(lambda: len(psutil.Process(process.pid).children()) >= 2, "the first services")
     process.send_signal(signal.SIGINT)
     _, err = process.communicate()
     assert process.returncode == 130

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 import tomllib
 from pathlib import Path
 
@@ -42,14 +41,6 @@ def assert_is_the_pooled_fit(result):
     for term in result["terms"]:
         assert term["estimate"] == pytest.approx(pooled.params[names[term["term"]]], rel=1e-8)
         assert term["std_error"] == pytest.approx(pooled.bse[names[term["term"]]], rel=1e-8)
-
-
-def wait_until(condition, what, seconds=30):
-    """For state that nothing announces, such as the end of another process's child."""
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
 
 
 def install_examples(folder):

@@ -23,9 +23,12 @@ from packaging.requirements import Requirement
 @dataclass(frozen=True)
 class BaseImage:
     official: str
-    stand_in: str
-    variant: str
     packages: str
+
+    @property
+    def stand_in(self):
+        """The tag follows the packages, so a kept image is never out of date."""
+        return f"plait-stand-in-{self.official.partition(':')[0]}:{_digest(self.packages)}"
 
     def resolve(self):
         """The name under which the engine has this image, once it has been pulled or built."""
@@ -47,7 +50,7 @@ class BaseImage:
             archive = f"{folder}/root.tar"
             bootstrap = [
                 "mmdebstrap",
-                f"--variant={self.variant}",
+                "--variant=essential",
                 f"--include={self.packages}",
                 "--dpkgopt=force-unsafe-io",
                 "--dpkgopt=path-exclude=/usr/share/doc/*",
@@ -60,18 +63,8 @@ class BaseImage:
             subprocess.run(["docker", "import", archive, self.stand_in], check=True)
 
 
-PYTHON = BaseImage(
-    official="python:3.11-slim-bookworm",
-    stand_in="plait-stand-in-python:bookworm",
-    variant="essential",
-    packages="python3,python3-venv",
-)
-REDIS = BaseImage(
-    official="redis:7.2-bookworm",
-    stand_in="plait-stand-in-redis:bookworm",
-    variant="essential",
-    packages="redis-server",
-)
+PYTHON = BaseImage("python:3.11-slim-bookworm", packages="libstdc++6,python3,python3-venv")
+REDIS = BaseImage("redis:7.2-bookworm", packages="redis-server")
 
 
 def python_for_builds():
@@ -82,7 +75,7 @@ def python_for_builds():
     # A machine that cannot pull may not let containers reach an index either, so this image
     # holds the wheels. Its tag follows the pins.
     pins = _pins_for_stand_in()
-    name = f"plait-stand-in-wheels:{hashlib.sha256(' '.join(pins).encode()).hexdigest()[:12]}"
+    name = f"plait-stand-in-wheels:{_digest(base, *pins)}"
     with _alone("plait-stand-in-wheels"), tempfile.TemporaryDirectory() as folder:
         if _docker_succeeds("image", "inspect", name):
             return name
@@ -105,6 +98,10 @@ def _pins_for_stand_in():
         for pin in map(Requirement, lines)
         if pin.marker is None or pin.marker.evaluate(debian)
     ]
+
+
+def _digest(*words):
+    return hashlib.sha256(" ".join(words).encode()).hexdigest()[:12]
 
 
 @contextmanager
