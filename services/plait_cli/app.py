@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import plait
-from plait_cli.commands import cluster, datasets, jobs, run, services
+from plait_cli.commands import cluster, datasets, embeddings, jobs, predict, run, services
 
 # Plain help is several times quicker to show than Rich's, and plain tracebacks print no secrets.
 app = typer.Typer(
@@ -37,6 +37,9 @@ for _command in (
     run.run,
     run.resume,
     run.result,
+    predict.predict,
+    embeddings.vector,
+    embeddings.neighbors,
     jobs.jobs,
     jobs.status,
     jobs.logs,

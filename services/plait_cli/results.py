@@ -14,7 +14,8 @@ _MOST_COLUMNS = 20
 def render(algorithm: str, result: Mapping[str, Any]) -> str:
     layout = {"glm": regression, "describe": _description}.get(algorithm)
     if layout is None:
-        return outline(result)
+        # A model's encoding is long, and is there for `plait predict`.
+        return outline({name: value for name, value in result.items() if name != "encoding"})
     warnings = "\n".join(f"Warning: {plain(warning)}" for warning in result["warnings"])
     return "\n\n".join(filter(None, [*layout(result), warnings]))
 

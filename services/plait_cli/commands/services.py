@@ -93,7 +93,6 @@ def coordinator(
     if (tls_cert is None) != (tls_key is None):
         raise typer.BadParameter("give both or neither", param_hint="--tls-cert/--tls-key")
     from plait_coordinator.server import serve
-
     from plait_coordinator.settings import Settings
 
     start_logging("coordinator", log_level)
@@ -129,13 +128,18 @@ def worker(
     redis_url: Annotated[
         str | None, flag("--redis-url", "By default the coordinator tells it.", metavar="URL")
     ] = None,
+    ready_file: Annotated[
+        Path | None,
+        flag(
+            "--ready-file", "Made once the worker has registered.", metavar="FILE", dir_okay=False
+        ),
+    ] = None,
     log_level: Level = LogLevel.INFO,
 ) -> None:
     """Run a worker, which runs tasks on a site's data."""
+    from plait_cli.local import cpu_count
     from plait_worker.service import serve
     from plait_worker.settings import Settings
-
-    from plait_cli.local import cpu_count
 
     start_logging(f"worker {site}", log_level)
     settings = Settings(
@@ -148,7 +152,9 @@ def worker(
         redis_url=redis_url,
         ca=ca,
     )
-    serve(settings)
+    if ready_file is not None:
+        ready_file.unlink(missing_ok=True)
+    serve(settings, ready_file.touch if ready_file else None)
 
 
 def token(
