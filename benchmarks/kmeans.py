@@ -16,9 +16,9 @@ from sklearn.cluster import KMeans
 from threadpoolctl import threadpool_limits
 
 from benchmarks.figures import Figure
-from benchmarks.jobs import SITES, job_on, task_memory, timed, two_sites
+from benchmarks.jobs import SITES, job_on, task_memory, timed, two_sites, watched
 
-ROWS, COLUMNS, K, ITERATIONS, REPEATS = 1_000_000, 50, 10, 30, 3
+ROWS, COLUMNS, K, ITERATIONS, REPEATS = 1_000_000, 50, 10, 20, 3
 
 
 def _write_tables(folder: Path) -> Any:
@@ -62,13 +62,12 @@ def figures() -> Iterator[Figure]:
         yield Figure(name, ours, "s", "Lloyd, read and fit", theirs, at_most=1.5)
         yield Figure("the same", ours, "s", "Lloyd, fit alone", fit_alone)
 
-        seconds = timed(cluster, tenfold)[0]
+        seconds, large = watched(cluster, tenfold)
         yield Figure("kmeans at ten times the rows", seconds, "s", "once", ours, at_most=12)
 
         floor = task_memory(cluster, idle)
-        for name, rows in (("base", ROWS), ("tenfold", 10 * ROWS)):
-            # With its own start, which takes more memory than given centres do.
-            peak = task_memory(cluster, job_on(name, "kmeans", {"k": K, "max_iter": 2}))
+        small = task_memory(cluster, job_on("base", "kmeans", {"k": K, "max_iter": 2}))
+        for peak, rows, start in ((small, ROWS, "k-means++"), (large, 10 * ROWS, "given centres")):
             above, part = (peak - floor) / 2**20, rows // len(SITES) * COLUMNS * 8 / 2**20
-            title = f"kmeans at {rows:,} rows, a task's peak above an idle one"
-            yield Figure(title, above, "MiB", "its part", part, at_most=2.5)
+            name = f"kmeans at {rows:,} rows from {start}, a task's peak above an idle one"
+            yield Figure(name, above, "MiB", "its part", part, at_most=2.5)

@@ -95,6 +95,8 @@ def _encode(
         if isinstance(rows, list) and encoding.sparse_columns:
             x = encoding.build({}, _from_entries(rows, encoding), len(rows))
             return rescale(x, encoding.center, encoding.scale), encoding.offset(rows)
+        if isinstance(rows, list) and not any(rows):  # it would pass for a table with no rows
+            raise DataError("the rows name no columns")
     source = _source(rows, read)
     return encoding.apply(source, unknown=unknown), encoding.offset(source)
 
