@@ -36,7 +36,7 @@ JOBS = {
         l1_ratio=0.5,
     ),
     "linear by sgd": _job("linear", "parquet", loss="squared", label="y", features=FEATURES, **SGD),
-    "graph_embedding": _job("graph_embedding", "edges", dim=16, samples=400_000),
+    "graph_embedding": _job("graph_embedding", "edges", order="both", dim=16, samples=600_000),
 }
 
 
