@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import msgpack
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import redis
 
 import plait
+from plait.collective import rendezvous
 from plait.errors import GroupError, RedisFullError, TransportError
 from plait.transport.admin import check_server
 from plait.transport.keys import Keys, Stream
@@ -132,6 +134,26 @@ def test_a_rank_that_is_waiting_learns_that_redis_lost_its_streams(server, fault
     outcomes = outcomes_of(server.url, 2, body, timeout=2)
     assert [type(outcome) for outcome in outcomes] == [TransportError] * 2
     assert ("cannot reach" if fault == "kill" else "lost the group's streams") in str(outcomes[0])
+
+
+def test_a_flush_while_one_rank_is_still_joining_is_noticed(server, monkeypatch):
+    meet, has_failed = rendezvous.meet, threading.Event()
+    both_have_met = threading.Barrier(2, server.client.flushall)
+
+    def rank_1_is_slow(shard, keys, rank, *rest):
+        nonces = meet(shard, keys, rank, *rest)
+        both_have_met.wait()
+        if rank == 1:
+            has_failed.wait(30)
+            raise KeyboardInterrupt
+        return nonces
+
+    monkeypatch.setattr(rendezvous, "meet", rank_1_is_slow)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(plait.join, server.url, "g", rank=1, size=2)
+        with pytest.raises(TransportError, match="lost the group's streams"):
+            plait.join(server.url, "g", rank=0, size=2, timeout=None)
+        has_failed.set()
 
 
 def test_a_redis_that_stays_full_gives_a_named_error_and_no_sum(server):

@@ -49,6 +49,8 @@ class Membership:
             except GroupTimeoutError:
                 self.forget_hello()
                 raise
+            # A rank that has not read the hello yet waits for it, so its loss must be noticed.
+            self._home.own(self._hello)
             self.keys = replace(keys, run=rendezvous.run_id(self._nonces))
             rendezvous.post(self._home, self._status(rank), {}, create=True)
             self._home.own(self._status(rank))
