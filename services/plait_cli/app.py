@@ -5,7 +5,17 @@ from typing import Annotated
 import typer
 
 import plait
-from plait_cli.commands import cluster, datasets, embeddings, jobs, predict, run, services
+from plait_cli.commands import (
+    access,
+    cluster,
+    datasets,
+    doctor,
+    embeddings,
+    jobs,
+    predict,
+    run,
+    services,
+)
 
 # Plain help is several times quicker to show than Rich's, and plain tracebacks print no secrets.
 app = typer.Typer(
@@ -50,6 +60,9 @@ for _command in (
     services.coordinator,
     services.worker,
     services.token,
+    doctor.doctor,
 ):
     app.command()(_command)
 app.add_typer(datasets.app, name="datasets")
+app.add_typer(access.sites_app, name="sites")
+app.add_typer(access.tokens_app, name="tokens")

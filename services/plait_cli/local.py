@@ -150,6 +150,7 @@ class LocalCluster:
                 data=site.data,
                 slots=site.slots,
                 policy=self._policy,
+                audit_log=self._state and self._state / f"{site.name}.audit.jsonl",
             )
             self._add(f"worker {site.name}", partial(service.serve, chosen), surroundings)
 

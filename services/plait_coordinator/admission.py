@@ -23,12 +23,17 @@ from plait_coordinator.store.folder import Blob
 from plait_coordinator.store.jobs import StoredJob, Submission
 
 
+def known_sites(coordinator: Coordinator) -> list[str]:
+    """The sites that have had a worker or have a token."""
+    return sorted({*coordinator.roster.sites, *coordinator.store.tokens.sites()})
+
+
 def submit(coordinator: Coordinator, spec: JobSpec, caller: str, key: str | None) -> str:
     """Queue a job and give its id, or raise an `InputError` that says why it could never run."""
     store, roster = coordinator.store, coordinator.roster
     dataset = _look_up(store, spec.dataset) if isinstance(spec.dataset, str) else spec.dataset
     if dataset is not None:
-        dataset = _fix_shares(dataset, roster)
+        dataset = _fix_shares(dataset, roster, known_sites(coordinator))
     _check_algorithm(spec, dataset.sites if dataset else [], roster)
     submission = Submission(_new_id(), spec, dataset, caller, time.time())
     with store.transaction():
@@ -87,6 +92,13 @@ def pin_input(store: Store, job: str, name: str, source: str | None) -> Blob:
     return found[name]
 
 
+def check_named(spec: JobSpec, name: str, source: str | None) -> None:
+    """Refuse a task an input that its job does not name, which would open every other job to it."""
+    if (source or name) not in _texts(spec.params):
+        what = f"job {source!r}" if source else f"the file {name!r}"
+        raise InputError(f"a task reads only what its job's params name, and not {what}")
+
+
 def _new_id() -> str:
     # The letter keeps YAML from reading an id as a number.
     return f"j{secrets.token_hex(6)}"
@@ -105,13 +117,15 @@ def _look_up(store: Store, name: str) -> DatasetSpec:
     return DatasetSpec.model_validate(found.spec)
 
 
-def _fix_shares(dataset: DatasetSpec, roster: Roster) -> DatasetSpec:
+def _fix_shares(dataset: DatasetSpec, roster: Roster, known: list[str]) -> DatasetSpec:
     """Check the sites, and let a site's `auto` parts share the slots that its others leave."""
     for site in dataset.sites:
-        if site not in roster.sites:
-            raise InputError(f"unknown site {site!r}; {suggest(site, roster.sites)}")
+        if site not in known:
+            raise InputError(f"unknown site {site!r}; {suggest(site, known)}")
     autos = Counter(part.site for part in dataset.parts if part.shares == "auto")
-    spare = {site: roster.slots(site) for site in dataset.sites}
+    if unseen := sorted(autos.keys() - set(roster.sites)):
+        raise InputError(f"site {unseen[0]!r} has had no worker yet, so `shares` cannot be auto")
+    spare = Counter({site: roster.slots(site) for site in autos})
     for part in dataset.parts:
         spare[part.site] -= 0 if part.shares == "auto" else part.shares
     parts = [
@@ -127,6 +141,7 @@ def _fix_shares(dataset: DatasetSpec, roster: Roster) -> DatasetSpec:
 
 def _check_algorithm(spec: JobSpec, sites: list[str], roster: Roster) -> None:
     name, installed = spec.algorithm, roster.algorithms()
+    sites = [site for site in sites if site in roster.sites]  # The others have yet to say.
     if not roster.sites:
         raise InputError(f"no worker has registered yet, so the algorithm {name!r} is unknown")
     if not (versions := [info for info in installed if info.name == name]):
@@ -175,3 +190,11 @@ def _files_named(value: Any) -> Iterator[str]:
             yield child["file"]
         elif isinstance(child, Mapping | list):
             yield from _files_named(child)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list):
+        for child in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(child)

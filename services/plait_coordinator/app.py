@@ -7,8 +7,20 @@ from fastapi import Depends, FastAPI
 
 from plait.api.schemas import Problem
 from plait_coordinator.coordinator import Coordinator
+from plait_coordinator.gate import Gate
 from plait_coordinator.problems import MEDIA_TYPE, handle_errors
-from plait_coordinator.routes import datasets, files, jobs, outputs, probes, tasks, workers
+from plait_coordinator.routes import (
+    credentials,
+    datasets,
+    embeddings,
+    files,
+    jobs,
+    outputs,
+    predictions,
+    probes,
+    tasks,
+    workers,
+)
 from plait_coordinator.routes.callers import identify
 
 _PROBLEM = {
@@ -16,6 +28,7 @@ _PROBLEM = {
     "content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}},
 }
 _ERRORS: dict[int | str, dict[str, Any]] = {"4XX": _PROBLEM, "5XX": _PROBLEM}
+_GUARDED = (jobs, outputs, predictions, embeddings, datasets, files, credentials, workers, tasks)
 
 
 def create_app(coordinator: Coordinator) -> FastAPI:
@@ -26,10 +39,12 @@ def create_app(coordinator: Coordinator) -> FastAPI:
         lifespan=lambda _: coordinator.running(),
         responses=_ERRORS,
         redoc_url=None,
+        swagger_ui_oauth2_redirect_url=None,
     )
     app.state.coordinator = coordinator
     handle_errors(app)
-    for routes in (jobs, outputs, datasets, files, workers, tasks):
+    app.add_middleware(Gate, hub=coordinator)
+    for routes in _GUARDED:
         app.include_router(routes.router, prefix="/v1", dependencies=[Depends(identify)])
     app.include_router(probes.router)
     return app

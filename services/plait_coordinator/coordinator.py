@@ -27,9 +27,9 @@ class Coordinator:
         self.admin_token = admin_token(settings.state, settings.admin_token)
         self.store = Store(settings.state, settings.database_url)
         self.changes = Changes()
-        self.redis = RedisWatch(settings.redis_url)
+        self.redis = RedisWatch(settings, lambda: self.dispatcher.live.values())
         self.roster = Roster(self.store.workers, settings.lease)
-        self.dispatcher = Dispatcher(self.store, self.roster, self.redis, self.changes)
+        self.dispatcher: Dispatcher = Dispatcher(self.store, self.roster, self.redis, self.changes)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

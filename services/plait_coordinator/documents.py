@@ -85,7 +85,7 @@ def manifest(coordinator: Coordinator, job: StoredJob) -> Manifest:
 
 def assignment(coordinator: Coordinator, task: TaskId) -> Assignment:
     _, submission, state = coordinator.dispatcher.live[task.job]
-    spec, dataset, settings = submission.spec, submission.dataset, coordinator.settings
+    spec, dataset = submission.spec, submission.dataset
     return Assignment(
         task=task,
         size=len(state.tasks),
@@ -98,7 +98,7 @@ def assignment(coordinator: Coordinator, task: TaskId) -> Assignment:
         checkpoint_seconds=spec.checkpoint_seconds,
         checkpoint_step=state.checkpoint.step if state.checkpoint else None,
         submitted_by=submission.submitted_by,
-        redis_url=settings.public_redis_url or settings.redis_url,
+        redis_url=coordinator.redis.url_for(task),
     )
 
 

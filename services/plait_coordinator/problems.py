@@ -30,26 +30,26 @@ def handle_errors(app: FastAPI) -> None:
 async def _answer(request: Request, error: Exception) -> JSONResponse:
     match error:
         case HTTPException():
-            return _problem(error.status_code, error.detail, error.headers)
+            return problem(error.status_code, error.detail, error.headers)
         case RequestValidationError():
-            return _problem(422, _explain(error))
+            return problem(422, _explain(error))
         case InputError():
-            return _problem(422, str(error))
+            return problem(422, str(error))
         case DiskFullError():
-            return _problem(507, str(error))
+            return problem(507, str(error))
         case ClientDisconnect():
-            return _problem(400, "the request was cut off")
+            return problem(400, "the request was cut off")
         case OperationalError() | InterfaceError():
             log.error("the database failed: %s", error.orig)
             request.app.state.coordinator.store.folder.release_reserve()
-            return _problem(503, "the coordinator's database is away or full; see its log")
-    return _problem(500, "the coordinator has met a bug; see its log")
+            return problem(503, "the coordinator's database is away or full; see its log")
+    return problem(500, "the coordinator has met a bug; see its log")
 
 
-def _problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
+def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
     detail = detail.encode(errors="backslashreplace").decode()
-    problem = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail)
-    return JSONResponse(problem.model_dump(), status, headers, MEDIA_TYPE)
+    document = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail)
+    return JSONResponse(document.model_dump(), status, headers, MEDIA_TYPE)
 
 
 def _explain(error: RequestValidationError) -> str:

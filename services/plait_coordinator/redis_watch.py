@@ -1,14 +1,22 @@
-"""The coordinator's dealings with Redis: is it there, is it set up well, and clearing it.
+"""The coordinator's dealings with Redis: its health, its task users, and clearing up in it.
 
-While Redis is away no attempt starts, so that an outage costs a job one attempt and not many.
+While Redis is away no attempt starts, so that an outage costs a job one attempt and not many. Each
+visit makes Redis's users those of the attempts that run, whatever either side has forgotten.
 """
 
 import asyncio
 import logging
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack, closing, suppress
 
-from plait.errors import PlaitError
+from plait.api.work import TaskId
+from plait.errors import PlaitError, TransportError
+from plait.transport import urls
+from plait.transport.access import TaskUsers
 from plait.transport.admin import check_server, delete_group
+from plait.transport.shards import find_shards
+from plait_coordinator.settings import Settings, redis_secret
+from plait_coordinator.store.jobs import StoredJob
 
 log = logging.getLogger(__name__)
 
@@ -18,13 +26,36 @@ _PROBE_SECONDS, _RETRY_SECONDS = 2.0, 0.2
 class RedisWatch:
     """`problem` says why Redis cannot be used, or is `None` when it can."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, settings: Settings, live: Callable[[], Iterable[StoredJob]]) -> None:
         self.problem: str | None = "it has not answered yet"
         self.warnings: list[str] = []
-        self._url = url
+        self.shards: list[str] = []
+        # The configured URL goes to a site only once Redis has said that there is no other way.
+        self.has_task_users = settings.task_users != "off"
+        self._may_fall_back = settings.task_users == "auto"
+        self._url = urls.trusting(settings.redis_url, settings.ca)
+        self._public_url = settings.public_redis_url or settings.redis_url
+        self._users = TaskUsers(redis_secret(settings.state))
+        self._live = live
+        self._tried: Collection[TaskId] = ()
         self._groups: set[tuple[str, int | None]] = set()
         self._doubts = 0
-        self._due = asyncio.Event()
+        self._due, self._visited = asyncio.Event(), asyncio.Condition()
+
+    @property
+    def address(self) -> str:
+        """The URL for sites, without any credential."""
+        return urls.anonymous(self._public_url)
+
+    def url_for(self, task: TaskId) -> str:
+        return self._users.url(self._public_url, task) if self.has_task_users else self._public_url
+
+    async def admit(self, tasks: Callable[[], Iterable[TaskId]]) -> None:
+        """Return once each task has its user, or Redis has failed to make it."""
+        async with self._visited:
+            while self.has_task_users and any(task not in self._tried for task in tasks()):
+                self._due.set()
+                await self._visited.wait()
 
     def clear(self, job: str, attempt: int | None) -> None:
         """Delete the keys of an attempt, or of all of a job's, as soon as Redis answers."""
@@ -41,20 +72,29 @@ class RedisWatch:
         """Probe Redis and clear what is due. Old keys go first, since they may be what fills it."""
         self._due.clear()
         doubts, groups, self._groups = self._doubts, self._groups, set()
+        tasks = {
+            TaskId(job.id, job.state.attempt, rank)
+            for job in self._live()
+            if job.state.state == "running"
+            for rank in range(len(job.state.tasks))
+        }
         try:
-            warnings = await asyncio.to_thread(self._visit, groups)
+            warnings = await asyncio.to_thread(self._visit, groups, tasks)
         except PlaitError as error:
             if self.problem != str(error):
                 log.warning("jobs wait for Redis: %s", error)
             self.problem = str(error)
             self._groups |= groups
-            return
-        for warning in warnings:
-            if warning not in self.warnings:
-                log.warning("%s", warning)
-        self.warnings = warnings
-        if doubts == self._doubts:
-            self.problem = None
+        else:
+            for warning in warnings:
+                if warning not in self.warnings:
+                    log.warning("%s", warning)
+            self.warnings = warnings
+            if doubts == self._doubts:
+                self.problem = None
+        async with self._visited:
+            self._tried = tasks
+            self._visited.notify_all()
 
     async def rest(self) -> None:
         """Wait until the next visit is due."""
@@ -62,7 +102,20 @@ class RedisWatch:
             async with asyncio.timeout(_RETRY_SECONDS if self.problem else _PROBE_SECONDS):
                 await self._due.wait()
 
-    def _visit(self, groups: set[tuple[str, int | None]]) -> list[str]:
+    def _visit(self, groups: set[tuple[str, int | None]], tasks: set[TaskId]) -> list[str]:
+        with ExitStack() as stack:
+            found = find_shards(self._url, patience=_PROBE_SECONDS)
+            shards = [stack.enter_context(closing(shard)) for shard in found]
+            self.shards = [shard.address for shard in shards]
+            refusal = self._users.keep(shards, tasks) if self.has_task_users else None
         for job, attempt in groups:
             delete_group(self._url, job, attempt)
+        if refusal is None:
+            # Once there have been users, a refusal is an outage and no reason to share a password.
+            self._may_fall_back = False
+        elif self._may_fall_back:
+            log.warning("%s; every task gets the configured URL, see `plait doctor`", refusal)
+            self.has_task_users = False
+        else:
+            raise TransportError(refusal)
         return check_server(self._url)

@@ -48,6 +48,10 @@ class Roster:
         self._store.delete(worker)
         self.members.pop(worker, None)
 
+    def forget_site(self, site: str) -> None:
+        self._store.delete_site(site)
+        self._sites.pop(site, None)
+
     def renew(self, worker: str, draining: bool) -> bool:
         """Renew a lease, and say whether that changes which workers take tasks."""
         member = self.members[worker]

@@ -4,13 +4,21 @@ import os
 import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from plait.errors import InputError
+from plait.transport.urls import check_url
+
+MAX_UPLOAD_MIB = 8192
 
 
 @dataclass(frozen=True)
 class Settings:
-    """`state` is the folder for artifacts and, without a `database_url`, for the database."""
+    """`state` is the folder for artifacts and, without a `database_url`, for the database.
+
+    `ca` is the authority of Redis's certificate. `task_users` says whether each task gets a Redis
+    ACL user: where Redis allows it, on pain of running no job, or never. `max_upload` is in MiB.
+    """
 
     state: Path
     redis_url: str = field(repr=False)
@@ -23,6 +31,9 @@ class Settings:
     tls_key: Path | None = None
     public_url: str | None = None
     public_redis_url: str | None = field(default=None, repr=False)
+    ca: Path | None = None
+    task_users: Literal["auto", "required", "off"] = "auto"
+    max_upload: int = MAX_UPLOAD_MIB
 
     def __post_init__(self) -> None:
         if not 0.1 <= self.lease <= 3600:
@@ -31,8 +42,11 @@ class Settings:
             raise InputError(f"the port must be from 0 to 65535, not {self.port}")
         if (self.tls_cert is None) != (self.tls_key is None):
             raise InputError("TLS needs both a certificate and its key")
-        if "://" not in self.redis_url:
-            raise InputError("the Redis URL must have a scheme, as in redis://127.0.0.1:6379")
+        if self.max_upload < 1:
+            raise InputError(f"the upload limit must be at least 1 MiB, not {self.max_upload}")
+        check_url(self.redis_url)
+        if self.public_redis_url:
+            check_url(self.public_redis_url, "the public Redis URL")
 
 
 def admin_token(state: Path, given: str | None = None, *, create: bool = True) -> str:
@@ -40,17 +54,28 @@ def admin_token(state: Path, given: str | None = None, *, create: bool = True) -
     if given and given.strip():
         return given.strip()
     path = state / "admin-token"
+    if not create and not path.exists():
+        raise InputError(
+            f"{state} holds no admin token: no coordinator has run there, "
+            "or it was given its token in PLAIT_ADMIN_TOKEN"
+        )
+    return _kept_secret(path)
+
+
+def redis_secret(state: Path) -> str:
+    """What the passwords of tasks' Redis users are derived from."""
+    return _kept_secret(state / "redis-secret")
+
+
+def _kept_secret(path: Path) -> str:
     if not path.exists():
-        if not create:
-            raise InputError(
-                f"{state} holds no admin token: no coordinator has run there, "
-                "or it was given its token in PLAIT_ADMIN_TOKEN"
-            )
-        state.mkdir(parents=True, exist_ok=True)
-        draft = state / f".admin-token-{os.getpid()}"
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = path.with_name(f".{path.name}-{os.getpid()}")
         draft.touch(mode=0o600)
-        draft.write_text(f"plait_{secrets.token_urlsafe(32)}\n")
+        with draft.open("w") as file:
+            print(f"plait_{secrets.token_urlsafe(32)}", file=file, flush=True)
+            os.fsync(file.fileno())
         draft.replace(path)
-    if token := path.read_text().strip():
-        return token
-    raise InputError(f"{path} is empty; remove it, and the coordinator makes a new token")
+    if secret := path.read_text().strip():
+        return secret
+    raise InputError(f"{path} is empty; remove it, and the coordinator makes a new one")

@@ -7,12 +7,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import accumulate
 
 from pydantic import ValidationError
 
 from plait.api.work import Logged, Outcome, Progress, TaskReport
 from plait_worker.launcher import Launcher
-from plait_worker.messages import News, Order, line
+from plait_worker.messages import News, Order, Usage, line
 
 # A task that holds the GIL sends no news, and then its last word on whom it awaits is out of date.
 _FRESH_SECONDS = 1.0
@@ -20,10 +21,14 @@ _LINES_IN_A_REPORT = 500
 
 
 class Child:
-    """Starts the task. `on_end` is called, from another thread, once it has an outcome."""
+    """Starts the task. `on_end` is called from another thread, and sets `outcome`."""
 
-    def __init__(self, launcher: Launcher, order: Order, on_end: Callable[["Child"], None]) -> None:
+    def __init__(
+        self, launcher: Launcher, order: Order, on_end: Callable[["Child", Outcome], None]
+    ) -> None:
         self.id = order.assignment.task
+        self.assignment = order.assignment
+        self.usage = Usage()
         self.outcome: Outcome | None = None
         self._launcher = launcher
         self._on_end = on_end
@@ -54,17 +59,22 @@ class Child:
         with suppress(OSError):
             self._channel.shutdown(socket.SHUT_RDWR)
 
-    def report(self) -> TaskReport:
-        """All that the coordinator has not confirmed. The outcome comes with the last log line."""
+    def report(self, room: int) -> TaskReport:
+        """What the coordinator has not confirmed, with about `room` characters of the log at most.
+
+        The outcome comes with the last log line.
+        """
         outcome, progress = self.outcome, self._progress
         logs = list(self._logs.copy())
+        ends = accumulate(len(logged.message) for logged in logs[:_LINES_IN_A_REPORT])
+        count = max(1, sum(end <= room for end in ends))
         if time.monotonic() - self._heard_at > _FRESH_SECONDS:
             progress = progress.model_copy(update={"waiting_for": ()})
         return TaskReport(
             task=self.id,
             progress=progress,
-            logs=logs[:_LINES_IN_A_REPORT],
-            outcome=outcome if len(logs) <= _LINES_IN_A_REPORT else None,
+            logs=logs[:count],
+            outcome=outcome if len(logs) <= count else None,
         )
 
     def confirm(self, report: TaskReport) -> None:
@@ -78,8 +88,7 @@ class Child:
                 self._channel.sendall(line(order))
             with suppress(OSError):
                 outcome = next(filter(None, map(self._take, stream)), outcome)
-        self.outcome = outcome
-        self._on_end(self)
+        self._on_end(self, outcome)
 
     def _take(self, text: bytes) -> Outcome | None:
         try:
@@ -88,6 +97,8 @@ class Child:
             return None  # The task died in the middle of this line.
         if news.progress is not None:
             self._progress, self._heard_at = news.progress, time.monotonic()
+        if news.usage is not None:
+            self.usage = news.usage
         if news.logged is not None:
             self._logs.append(news.logged)
         if news.exit_code is not None:

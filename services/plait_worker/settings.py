@@ -7,6 +7,7 @@ from pathlib import Path
 
 from plait.errors import InputError
 from plait.spec.job import NAME_PATTERN, NAME_RULE
+from plait.transport.urls import check_url
 
 
 def _cpus() -> int:
@@ -28,6 +29,7 @@ class Settings:
     redis_url: str | None = field(default=None, repr=False)
     ca: str | Path | None = None
     grace: float = 25.0
+    audit_log: Path | None = None
 
     def __post_init__(self) -> None:
         if not re.fullmatch(NAME_PATTERN, self.site):
@@ -36,3 +38,5 @@ class Settings:
             raise InputError(f"the data folder {self.data} does not exist or is not a folder")
         if self.slots < 1:
             raise InputError(f"a worker needs at least 1 slot, not {self.slots}")
+        if self.redis_url:
+            check_url(self.redis_url)

@@ -5,8 +5,10 @@ import threading
 from pathlib import Path
 
 from plait.api.schemas import AlgorithmInfo
-from plait.api.work import Assignment, Outcome, TaskId, TaskReport
+from plait.api.work import MAX_BODY_BYTES, Assignment, Outcome, TaskId, TaskReport
 from plait.policy import Policy
+from plait.transport import urls
+from plait_worker.audit import AuditLog
 from plait_worker.child import Child
 from plait_worker.launcher import Launcher
 from plait_worker.messages import Order
@@ -22,6 +24,7 @@ class Slots:
         self.news = threading.Event()
         self.draining = False
         self._settings, self._policy = settings, policy
+        self._audit = AuditLog(settings.site, settings.audit_log)
         self._launcher = Launcher()
         self._children: dict[TaskId, Child] = {}
         self._assigned: set[TaskId] = set()
@@ -45,7 +48,9 @@ class Slots:
 
     def reports(self) -> list[TaskReport]:
         with self._changed:
-            return [child.report() for child in self._children.values()]
+            # JSON may spend six bytes on a character, and the rest of a heartbeat needs room too.
+            room = MAX_BODY_BYTES // 12 // max(1, len(self._children))
+            return [child.report(room) for child in self._children.values()]
 
     def confirm(self, reports: list[TaskReport]) -> None:
         """The coordinator has these reports, so ended tasks can be forgotten."""
@@ -89,7 +94,10 @@ class Slots:
 
     def _start(self, assignment: Assignment, lease: float) -> None:
         settings = self._settings
-        redis_url = settings.redis_url or assignment.redis_url
+        redis_url = assignment.redis_url
+        if settings.redis_url:
+            redis_url = urls.redirect(redis_url, settings.redis_url)
+        redis_url = urls.trusting(redis_url, settings.ca)
         order = Order(
             assignment=assignment.model_copy(update={"redis_url": redis_url}),
             site=settings.site,
@@ -102,13 +110,15 @@ class Slots:
         )
         task = assignment.task
         log.info("job %s, attempt %d, rank %d: started", *task, extra=task._asdict())
+        self._audit.started(assignment)
         child = self._children[task] = Child(self._launcher, order, self._note_end)
         if self.draining:
             child.hand_over()
 
-    def _note_end(self, child: Child) -> None:
-        assert child.outcome is not None
-        ending = f"{child.outcome.ending.replace('_', ' ')}: {child.outcome.message}"
+    def _note_end(self, child: Child, outcome: Outcome) -> None:
+        self._audit.ended(child.assignment, outcome, child.usage)
+        child.outcome = outcome
+        ending = f"{outcome.ending.replace('_', ' ')}: {outcome.message}"
         message = "job %s, attempt %d, rank %d: %s"
         log.info(message, *child.id, ending.removesuffix(": "), extra=child.id._asdict())
         with self._changed:

@@ -63,6 +63,11 @@ class Policy(BaseModel):
             if not self.allows_column(name):
                 _refuse(site, "columns", f"{name!r} is not among the allowed columns")
 
+    def check_renaming(self, site: str) -> None:
+        """Refuse a job's own names for columns, which could give any column an allowed name."""
+        if self.columns is not None:
+            _refuse(site, "columns", "only some columns are allowed, so a job cannot set `names`")
+
     def check_rows(self, site: str, rows: int) -> None:
         """Refuse a part with too few rows in use. An empty part discloses nothing, and passes."""
         if not self.allows_rows(rows):

@@ -54,6 +54,12 @@ def is_running(process):
     return False
 
 
+def _is_no_fork_server(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return "plait_worker.forkserver" not in process.cmdline()
+    return True
+
+
 class Service:
     """A process with whatever it starts. `log` is the file of all that they print."""
 
@@ -108,7 +114,7 @@ class WorkerProcess(Service):
         return next((words[3] for words in lines if words[2::2][:2] == ["worker", "serves"]), None)
 
     def fork_server(self):
-        return next(iter(psutil.Process(self.pid).children()), None)
+        return min(psutil.Process(self.pid).children(), key=_is_no_fork_server, default=None)
 
     def tasks(self):
         with contextlib.suppress(psutil.NoSuchProcess):

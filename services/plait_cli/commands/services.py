@@ -1,8 +1,10 @@
 """The commands that run the services."""
 
+import logging
 import os
 import shlex
 from contextlib import suppress
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +13,7 @@ import typer
 from plait_cli.logs import LogLevel, start_logging
 from plait_cli.options import DEFAULT_LEASE, DEFAULT_PORT, DEFAULT_URL, Ca, Url, flag
 from plait_cli.terminal import say, show
+from plait_coordinator.settings import MAX_UPLOAD_MIB
 
 AdminToken = Annotated[
     str | None,
@@ -27,6 +30,12 @@ Slots = Annotated[
     int | None,
     flag("--slots", "Tasks that a worker runs at once; by default, its CPUs.", metavar="N", min=1),
 ]
+
+
+class TaskUsers(StrEnum):
+    AUTO = "auto"
+    REQUIRED = "required"
+    OFF = "off"
 
 
 def up(
@@ -87,6 +96,13 @@ def coordinator(
     public_redis_url: Annotated[
         str | None, flag("--public-redis-url", "Redis's address for sites.", metavar="URL")
     ] = None,
+    ca: Ca = None,
+    task_users: Annotated[
+        TaskUsers, flag("--task-users", "Whether each task gets a Redis ACL user.")
+    ] = TaskUsers.AUTO,
+    max_upload: Annotated[
+        int, flag("--max-upload", "The largest file or checkpoint.", metavar="MIB", min=1)
+    ] = MAX_UPLOAD_MIB,
     log_level: Level = LogLevel.INFO,
 ) -> None:
     """Run the coordinator, which takes jobs and hands out their tasks."""
@@ -108,6 +124,9 @@ def coordinator(
         tls_key=tls_key,
         public_url=public_url,
         public_redis_url=public_redis_url,
+        ca=ca,
+        task_users=task_users.value,
+        max_upload=max_upload,
     )
     serve(settings)
 
@@ -127,6 +146,10 @@ def worker(
     ca: Ca = None,
     redis_url: Annotated[
         str | None, flag("--redis-url", "By default the coordinator tells it.", metavar="URL")
+    ] = None,
+    audit_log: Annotated[
+        Path | None,
+        flag("--audit-log", "By default in ~/.local/state/plait.", metavar="FILE", dir_okay=False),
     ] = None,
     ready_file: Annotated[
         Path | None,
@@ -151,6 +174,7 @@ def worker(
         policy=policy,
         redis_url=redis_url,
         ca=ca,
+        audit_log=audit_log or _default_audit_log(site),
     )
     if ready_file is not None:
         ready_file.unlink(missing_ok=True)
@@ -165,6 +189,16 @@ def token(
     from plait_coordinator import settings
 
     show(settings.admin_token(state, admin_token, create=False))
+
+
+def _default_audit_log(site: str) -> Path | None:
+    with suppress(OSError, RuntimeError):
+        folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "plait")
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder / f"{site}.audit.jsonl"
+    logging.warning("the audit log goes only to this log; --audit-log names a file for it")
+    return None
 
 
 def _folders_by_site(pairs: list[str]) -> dict[str, Path]:

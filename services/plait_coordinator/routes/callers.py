@@ -3,16 +3,15 @@
 import hmac
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated
 
-from fastapi import Depends, HTTPException
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi import Depends, HTTPException, Request
+from fastapi.security import HTTPBearer
+from starlette.datastructures import Headers
 
+from plait.api.credentials import Role
+from plait_coordinator.coordinator import Coordinator
 from plait_coordinator.routes.context import Hub
-
-Role = Literal["admin", "analyst", "reader", "site"]
-
-_bearer = HTTPBearer(auto_error=False)
 
 
 @dataclass(frozen=True)
@@ -29,16 +28,27 @@ class Caller:
             raise HTTPException(403, f"this token acts only for site {self.site!r}")
 
 
-async def identify(
-    hub: Hub, credentials: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
-) -> Caller:
-    if credentials is None:
+ADMIN = Caller("admin", "admin")
+
+
+def authenticate(hub: Coordinator, headers: Headers) -> Caller:
+    scheme, _, secret = headers.get("Authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not (secret := secret.strip()):
         detail = "send a token in the header 'Authorization: Bearer ...', or set PLAIT_TOKEN"
-    elif hmac.compare_digest(credentials.credentials.encode(), hub.admin_token.encode()):
-        return Caller("admin", "admin")
+    elif hmac.compare_digest(secret.encode(), hub.admin_token.encode()):
+        return ADMIN
+    elif token := hub.store.tokens.find(secret):
+        return Caller(token.name, token.role, token.site)
     else:
-        detail = "the token is not valid at this coordinator"
+        detail = "the token is not valid at this coordinator, or has been revoked"
     raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+
+
+async def identify(
+    hub: Hub, request: Request, _: Annotated[object, Depends(HTTPBearer(auto_error=False))]
+) -> Caller:
+    """The last argument puts the scheme into the OpenAPI document."""
+    return authenticate(hub, request.headers)
 
 
 def _admit(*roles: Role) -> Callable[[Caller], Awaitable[Caller]]:
@@ -54,5 +64,7 @@ READS = Depends(_admit("analyst", "reader"))
 WRITES = Depends(_admit("analyst"))
 WORKS = Depends(_admit("site"))
 
+Anyone = Annotated[Caller, Depends(identify)]
+Admin = Annotated[Caller, Depends(_admit())]
 Analyst = Annotated[Caller, WRITES]
 SiteCaller = Annotated[Caller, WORKS]

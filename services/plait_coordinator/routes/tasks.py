@@ -8,7 +8,7 @@ from fastapi.responses import FileResponse
 
 from plait.api.work import Start
 from plait.spec.job import Name
-from plait_coordinator.admission import pin_input
+from plait_coordinator.admission import check_named, pin_input
 from plait_coordinator.lifecycle.events import Started, Stored
 from plait_coordinator.lifecycle.state import Checkpoint, JobState
 from plait_coordinator.routes.callers import SiteCaller
@@ -99,5 +99,6 @@ async def put_record(task: LiveTask, kind: Name, name: Name, document: dict[str,
 
 @router.get("/inputs/{name}", **DOWNLOAD)
 async def get_input(task: LiveTask, name: Name, source: Name | None = None) -> FileResponse:
-    """An uploaded file, or an artifact of the job `source`."""
+    """An uploaded file, or an artifact of the job `source`. The job's params must name it."""
+    check_named(task.hub.dispatcher.live[task.job].submission.spec, name, source)
     return send(task.hub.store, pin_input(task.hub.store, task.job, name, source))

@@ -22,7 +22,10 @@ DOWNLOAD: dict[str, Any] = {"response_class": FileResponse, "responses": {200: _
 @asynccontextmanager
 async def receive(store: Store, request: Request) -> AsyncIterator[Blob]:
     """The request's body as a file, inside a transaction that is to give it a name."""
+    allowance = request.scope["plait.allowance"]
+    allowance.limit = request.app.state.coordinator.settings.max_upload << 20
     length = request.headers.get("Content-Length")
+    allowance.check(int(length or 0))
     blob = await store.folder.receive(request.stream(), int(length) if length else None)
     try:
         if request.headers.get(DIGEST_HEADER, blob.sha256) != blob.sha256:

@@ -105,6 +105,10 @@ async def poll_assignments(
         await hub.changes.wait(id, lambda: current_tag() != tag, wait)
     finally:
         watching.cancel()
+    await hub.redis.admit(lambda: hub.dispatcher.tasks_of(id))
+    # While this call waited, the worker may have left and another site's have taken its id.
+    if (holder := hub.roster.members.get(id)) is not None:
+        caller.act_for(holder.registration.site)
     items = [assignment(hub, task) for task in hub.dispatcher.tasks_of(id)]
     return Assignments(tag=current_tag(), items=items)
 

@@ -12,6 +12,7 @@ from plait_coordinator.store.datasets import Datasets
 from plait_coordinator.store.folder import Folder
 from plait_coordinator.store.jobs import Jobs
 from plait_coordinator.store.journal import Journal
+from plait_coordinator.store.tokens import Tokens
 from plait_coordinator.store.workers import Workers
 
 
@@ -26,6 +27,7 @@ class Store:
         self.datasets = Datasets(self.database)
         self.jobs = Jobs(self.database)
         self.journal = Journal(self.database)
+        self.tokens = Tokens(self.database)
         self.workers = Workers(self.database)
         self.folder.sweep(keep=self.blobs.files())
 

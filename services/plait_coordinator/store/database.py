@@ -1,8 +1,10 @@
 """The connection to SQL, its migrations and its transactions."""
 
+import json
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,8 @@ from alembic.util import CommandError
 from plait.errors import InputError
 
 _MIGRATIONS = Path(__file__).with_name("migrations")
+# Queries run on the event loop, which a server that has gone silent would otherwise stop for good.
+_LIMITS = {"connect_timeout": 5, "tcp_user_timeout": 10_000, "keepalives_idle": 5}
 
 
 class Database:
@@ -29,8 +33,8 @@ class Database:
             raise InputError(f"a newer version of Plait wrote this database: {error}") from None
         except sa.exc.DBAPIError as error:
             raise InputError(f"cannot open the database: {error.orig}") from None
-        except (sa.exc.ArgumentError, ImportError) as error:
-            raise InputError(f"cannot use the database URL: {error}") from None
+        except ImportError as error:
+            raise InputError(f"{error}; for PostgreSQL, pip install 'plait[postgres]'") from None
 
     def close(self) -> None:
         self._engine.dispose()
@@ -78,10 +82,37 @@ class Database:
             command.upgrade(config, "head")
 
 
+def _parse(url: str | sa.URL) -> sa.URL:
+    """No message repeats the URL or a piece of it, since that may be the password."""
+    try:
+        address = sa.make_url(url)
+    except (sa.exc.ArgumentError, ValueError):
+        address = sa.URL.create("")
+    if address.drivername in ("postgres", "postgresql"):
+        address = address.set(drivername="postgresql+psycopg")
+    if address.drivername not in ("sqlite", "postgresql+psycopg") or "@" in (address.host or ""):
+        raise InputError(
+            "cannot use the database URL; its form is postgresql://USER:PASSWORD@HOST:PORT/NAME, "
+            "with the password percent-encoded, or sqlite:///FILE"
+        )
+    return address
+
+
+def _to_json(document: object) -> str:
+    """PostgreSQL takes only real JSON, so a number that is not finite becomes null."""
+    try:
+        return json.dumps(document, allow_nan=False)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(document), parse_constant=lambda _: None))
+
+
 def _engine(url: str | sa.URL) -> sa.Engine:
-    if sa.make_url(url).get_backend_name() != "sqlite":
-        return sa.create_engine(url, pool_pre_ping=True, hide_parameters=True)
-    engine = sa.create_engine(url, hide_parameters=True)
+    address = _parse(url)
+    create = partial(sa.create_engine, address, hide_parameters=True, json_serializer=_to_json)
+    if address.drivername != "sqlite":
+        limits = {name: value for name, value in _LIMITS.items() if name not in address.query}
+        return create(pool_pre_ping=True, connect_args=limits)
+    engine = create()
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: sqlite3.Connection, _: object) -> None:

@@ -12,13 +12,24 @@ from sqlalchemy import (
     Integer,
     MetaData,
     Table,
-    Text,
+    TypeDecorator,
+    types,
 )
 
 metadata = MetaData()
 
 # SQLite numbers rows by itself only in a column that is declared INTEGER, which has 64 bits there.
 _Serial = BigInteger().with_variant(Integer(), "sqlite")
+
+
+class Text(TypeDecorator[str]):
+    """Text with what a database cannot hold spelled out: NUL, and halves of surrogate pairs."""
+
+    impl = types.Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: object) -> str | None:
+        return value and value.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
 
 
 def _job(**options: Any) -> Column[str]:
@@ -30,6 +41,16 @@ sites = Table(
     metadata,
     Column("name", Text, primary_key=True),
     Column("registration", JSON, nullable=False),
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("digest", Text, nullable=False, unique=True),
+    Column("role", Text, nullable=False),
+    Column("site", Text),
+    Column("created_at", Double, nullable=False),
 )
 
 workers = Table(

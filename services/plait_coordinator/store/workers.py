@@ -18,6 +18,9 @@ class Workers:
     def delete(self, worker: str) -> None:
         self._database.write(workers.delete().filter_by(id=worker))
 
+    def delete_site(self, site: str) -> None:
+        self._database.write(sites.delete().filter_by(name=site))
+
     def registrations(self) -> dict[str, Registration]:
         rows = self._database.rows(workers.select())
         return {row.id: Registration.model_validate(row.registration) for row in rows}

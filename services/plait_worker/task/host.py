@@ -7,6 +7,7 @@ writer fails is never sent, and a transfer that is cut can be made again.
 import errno
 import logging
 import math
+import os
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -60,7 +61,9 @@ class WorkerHost:
 
     def record(self, kind: str, name: str, document: Mapping[str, Any]) -> None:
         route = f"{self._route}/records/{quote(kind, safe='')}/{quote(name, safe='')}"
-        self._connection.call("PUT", route, RootModel(dict(document)))
+        body = RootModel(dict(document))
+        self._reporter.uploaded["records"] += len(body.model_dump_json())
+        self._connection.call("PUT", route, body)
 
     def write_result(self, document: bytes) -> None:
         with self._write("result") as file:
@@ -111,6 +114,7 @@ class WorkerHost:
     def _write(self, what: str, patience: float | None = None) -> Iterator[IO[bytes]]:
         with _naming_a_full_spool(), _Spool(_IN_MEMORY) as file:
             yield file
+            self._reporter.uploaded[what.partition("/")[0]] += file.seek(0, os.SEEK_END)
             deadline = time.monotonic() + self._lease
             while not self._deliver(what, file, patience, is_last=time.monotonic() > deadline):
                 time.sleep(self._lease / 10)

@@ -12,9 +12,9 @@ from importlib import import_module
 
 from plait.api.work import Outcome, Start
 from plait.collective import join
-from plait.errors import InputError
+from plait.errors import DataError, InputError
 from plait.federation import FederatedTable
-from plait.policy import OPEN
+from plait.policy import OPEN, Policy
 from plait.readers import FileSource
 from plait.task import Algorithm, run_task
 from plait_worker.messages import Order
@@ -70,15 +70,17 @@ def _compute(order: Order, algorithms: Mapping[str, Algorithm], reporter: Report
     signal.signal(signal.SIGTERM, lambda *_: setattr(host, "stopping", True))
     os.environ["POLARS_MAX_THREADS"] = str(work.threads)
     environment.thread_pools().limit(limits=work.threads)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(work.threads)  # It has a BLAS of its own, which that limit misses.
 
     if (algorithm := algorithms.get(work.algorithm)) is None:
         raise InputError(f"the algorithm {work.algorithm!r} is no longer installed")
     policy.check_algorithm(order.site, algorithm.name, builtin=algorithm.builtin)
-    source = FileSource(order.data, work.part) if work.part else None
+    source = reporter.source = FileSource(order.data, work.part) if work.part else None
     if source is not None:
         policy.check_files(order.site, source.file_names())
     versions = environment.describe() | {"algorithm": algorithm.version}
-    host.start(Start(fingerprint=source.fingerprint() if source else None, environment=versions))
+    host.start(Start(fingerprint=source and _fingerprint(source, policy), environment=versions))
 
     # No timeout: the coordinator tells a lost rank from a slow one, by lease and stall limit.
     with join(
@@ -96,3 +98,16 @@ def _compute(order: Order, algorithms: Mapping[str, Algorithm], reporter: Report
         )
     if result is not None:
         host.write_result(result)
+
+
+def _fingerprint(source: FileSource, policy: Policy) -> str | None:
+    """The digest of a few rows could be guessed back, so it leaves only where those rows may.
+
+    Without one the job goes on to the refusal or error that it would meet when it reads the part.
+    """
+    fingerprint = source.fingerprint()
+    try:
+        is_enough = policy.row_level or policy.allows_rows(source.open().rows)
+    except DataError:
+        return None
+    return fingerprint if is_enough else None

@@ -7,11 +7,13 @@ import os
 import socket
 import threading
 import time
+from collections import Counter
 from collections.abc import Mapping
 
 from plait.api.work import Logged, Outcome, Progress
 from plait.collective import Group
-from plait_worker.messages import News, line
+from plait.readers import Source
+from plait_worker.messages import News, Usage, line
 
 _PERIOD_SECONDS = 0.1
 # Ranks wait for each other all the time. It is worth telling only when nothing else happens.
@@ -31,7 +33,10 @@ class Reporter:
 
     def __init__(self, channel: socket.socket, step: int) -> None:
         self.group: Group | None = None
+        self.source: Source | None = None
+        self.uploaded: Counter[str] = Counter()
         self.activity = 0
+        self._usage_told = Usage()
         self._channel = channel
         self._step = step
         self._metrics: dict[str, float] = {}
@@ -55,16 +60,28 @@ class Reporter:
                 number=self._lines, time=time.time(), level=level[:32], message=clean(message)
             )
             self._lines += 1
+            self.uploaded["logs"] += len(logged.message.encode())
             self._send(News(logged=logged))
 
     def finish(self, outcome: Outcome) -> None:
-        self._send(News(progress=self._progress(), outcome=outcome))
+        self._send(News(progress=self._progress(), usage=self._usage(), outcome=outcome))
 
     def _sample(self) -> None:
         while True:
             time.sleep(_PERIOD_SECONDS)
             with self._lock:
-                self._send(News(progress=self._progress()))
+                self._send(News(progress=self._progress(), usage=self._usage()))
+
+    def _usage(self) -> Usage | None:
+        """What the task has read and sent, if that has changed."""
+        source, before = self.source, self._usage_told
+        self._usage_told = Usage(
+            files=[clean(name) for name in source.files_read] if source else [],
+            columns=[clean(name) for name in source.columns_read] if source else [],
+            bytes_to_redis=self.group.bytes_sent if self.group else 0,
+            bytes_to_coordinator=dict(self.uploaded),
+        )
+        return None if self._usage_told == before else self._usage_told
 
     def _progress(self) -> Progress:
         group, now = self.group, time.monotonic()

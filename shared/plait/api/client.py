@@ -11,6 +11,7 @@ from urllib.parse import quote
 from pydantic import ValidationError
 
 from plait.api.connection import Connection
+from plait.api.credentials import CredentialCalls
 from plait.api.errors import UnreachableError, WaitTimeoutError
 from plait.api.handle import JobHandle
 from plait.api.paging import read_pages
@@ -22,7 +23,7 @@ from plait.spec.strict import explain
 DEFAULT_URL = "http://127.0.0.1:8470"
 
 
-class Client:
+class Client(CredentialCalls):
     """Submits jobs and fetches what they made. It may be shared between threads.
 
     `url`, `token` and `ca` default to PLAIT_URL, PLAIT_TOKEN and PLAIT_CA. A call that gets no

@@ -15,6 +15,7 @@ from plait.spec.part import Axis, Part
 
 PROTOCOL = 1
 DIGEST_HEADER = "Plait-SHA256"
+MAX_BODY_BYTES = 16 << 20
 
 
 class TaskId(NamedTuple):

@@ -33,6 +33,11 @@ def outline(source: Source, policy: Policy) -> Outline:
     policy.check_files(source.site, source.file_names())
     contents = source.open()
     policy.check_rows(source.site, contents.rows)
+    if contents.has_forced_names:
+        what = "column names from a line that may be data (give `names` instead)"
+        policy.check_row_level(source.site, what)
+    if contents.is_renamed:
+        policy.check_renaming(source.site)
     features = contents.features
     return Outline(
         site=source.site,

@@ -32,6 +32,8 @@ class Contents:
         self, tables: Sequence[Table], options: ReadOptions, share: int = 0, shares: int = 1
     ) -> None:
         self.detected = [table.detected for table in tables]
+        self.has_forced_names = any(table.has_forced_names for table in tables)
+        self.is_renamed = options.names is not None
         self.columns_read: dict[str, None] = {}
         names = Names(table.names for table in tables)
         self.names = names.union

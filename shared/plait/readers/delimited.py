@@ -8,9 +8,10 @@ import polars as pl
 
 from plait.errors import DataError
 from plait.readers.cells import Notation
-from plait.readers.layout import Layout, detect_layout, offset_of_line
+from plait.readers.layout import Layout, detect_layout, is_own_header, offset_of_line
 from plait.readers.names import fold, numbered
 from plait.readers.records import Records, find_records
+from plait.readers.sparse import looks_like_libsvm
 from plait.readers.table import Table, name_columns
 from plait.readers.text import blocks
 from plait.spec.read import ReadOptions
@@ -27,6 +28,8 @@ class DelimitedTable(Table):
         layout = detect_layout(data, options, where)
         if layout is None:
             data, layout = b"", Layout(",", 0, 0, None, len(options.names or []))
+        if layout.header and not options.names and _steers_the_header(options):
+            self.has_forced_names = _is_disguised(data, options) or not is_own_header(data, layout)
         self._width = max(layout.width, 1)
         self._positions = _name_columns(layout, options.names, where)
         body = data[offset_of_line(data, layout.above_data) :]
@@ -83,6 +86,17 @@ class DelimitedTable(Table):
             and not any(cell[0].isalpha() for cell in others)
             and records.data.count(label.encode()) == 1
         )
+
+
+def _steers_the_header(options: ReadOptions) -> bool:
+    return bool(options.model_dump(exclude={"missing", "types", "skip_footer"}, exclude_none=True))
+
+
+def _is_disguised(data: bytes, options: ReadOptions) -> bool:
+    """Under the wrong format or encoding, numbers look like the words of a header."""
+    sample = bytes([9, 10, 13, *range(32, 92), *range(93, 126)])
+    keeps_ascii = sample.decode(options.encoding or "ascii", "ignore") == sample.decode()
+    return not keeps_ascii or looks_like_libsvm(data)
 
 
 def _name_columns(layout: Layout, given: list[str] | None, where: str) -> dict[str, int]:

@@ -72,6 +72,16 @@ def detect_layout(data: bytes, options: ReadOptions, where: str) -> Layout | Non
     return Layout(separator, above, skipped + first.stop, header, len(header))
 
 
+def is_own_header(data: bytes, layout: Layout) -> bool:
+    """Whether the lines of a layout's header are those that are found with no read options."""
+    try:
+        plain = detect_layout(data, ReadOptions(), "")
+    except DataError:
+        return False
+    lines = (layout.skipped, layout.above_data)
+    return plain is not None and (plain.skipped, plain.above_data) == lines
+
+
 def offset_of_line(data: bytes, lines: int) -> int:
     """The offset after so many lines, or the end."""
     offset = 0

@@ -18,6 +18,8 @@ class Table(ABC):
 
     notation = Notation()
     is_typed = True
+    has_forced_names = False
+    """Whether the read options made names of a line that would not have passed for a header."""
 
     def __init__(self, where: str, names: list[str], rows: int, detected: dict[str, Any]) -> None:
         self.where = where

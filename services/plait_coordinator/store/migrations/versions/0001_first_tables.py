@@ -1,4 +1,4 @@
-"""Sites, workers, jobs with all that they leave behind, and datasets."""
+"""Sites, tokens, workers, jobs with all that they leave behind, and datasets."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -18,6 +18,14 @@ def upgrade() -> None:
         "sites",
         sa.Column("name", sa.Text, primary_key=True),
         sa.Column("registration", sa.JSON, nullable=False),
+    )
+    op.create_table(
+        "tokens",
+        sa.Column("name", sa.Text, primary_key=True),
+        sa.Column("digest", sa.Text, nullable=False, unique=True),
+        sa.Column("role", sa.Text, nullable=False),
+        sa.Column("site", sa.Text),
+        sa.Column("created_at", sa.Double, nullable=False),
     )
     op.create_table(
         "workers",

@@ -1,0 +1,173 @@
+"""What `plait doctor` looks at. Each finding that is not `ok` says how to mend it."""
+
+import os
+import ssl
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Literal, NamedTuple
+from urllib.parse import urlsplit
+
+import redis
+from redis.connection import parse_url
+
+from plait.api.connection import Connection
+from plait.api.credentials import RedisStatus, Status
+from plait.api.errors import ApiError
+from plait.api.work import PROTOCOL
+from plait.errors import InputError, PlaitError
+from plait.policy import load_policy
+from plait.transport import urls
+
+_SECONDS = 5.0
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_NO_USERS = (
+    "tasks have no Redis users of their own, so every site holds the one Redis password: it can "
+    "read and change every job's streams, and revoking its token does not shut it out of Redis"
+)
+
+
+class Finding(NamedTuple):
+    check: str
+    verdict: Literal["ok", "warning", "failed"]
+    detail: str
+    mend: str | None = None
+
+
+def check_cluster(
+    url: str, token: str | None, ca: Path | None, site: str | None, redis_url: str | None
+) -> Iterator[Finding]:
+    """The coordinator, the token and Redis, each as far as the one before allows."""
+    try:
+        connection = Connection(url, token, ca, patience=0, timeout=_SECONDS)
+        connection.call("GET", "/healthz")
+    except PlaitError as error:
+        mend = "check PLAIT_URL and PLAIT_CA, that the coordinator runs, and that its port is open"
+        yield Finding("coordinator", "failed", str(error), mend)
+        return
+    if _is_exposed(connection.url):
+        mend = "give the coordinator --tls-cert and --tls-key, or put a TLS proxy before it"
+        detail = f"{connection.url} has no TLS, so tokens and results travel in the clear"
+        yield Finding("coordinator", "warning", detail, mend)
+    else:
+        yield Finding("coordinator", "ok", f"{connection.url} answers")
+    try:
+        status = Status.model_validate_json(connection.call("GET", "/v1/status"))
+    except ApiError as error:
+        mend = "an admin makes one with `plait sites add` or `plait tokens add`; set PLAIT_TOKEN"
+        yield Finding("token", "failed", str(error), mend)
+        return
+    finally:
+        connection.close()
+    yield _check_token(status, site)
+    yield _check_versions(status)
+    if status.redis is not None:
+        yield from _check_settings(status.redis)
+        yield from _check_reach(status.redis, redis_url, ca)
+
+
+def _is_exposed(url: str) -> bool:
+    parts = urlsplit(url)
+    return parts.scheme in ("http", "redis") and parts.hostname not in _LOOPBACK
+
+
+def _check_token(status: Status, site: str | None) -> Finding:
+    detail = f"{status.name!r} has the role {status.role}"
+    detail += f", for site {status.site!r}" if status.site else ""
+    mend = f"use the token from `plait sites add {site}`"
+    if site is None or status.site == site:
+        return Finding("token", "ok", detail)
+    if status.role == "admin":
+        return Finding("token", "warning", f"{detail}, which is more than a worker needs", mend)
+    return Finding("token", "failed", f"{detail}, and cannot run a worker of {site!r}", mend)
+
+
+def _check_versions(status: Status) -> Finding:
+    ours = version("plait")
+    detail = f"Plait is {ours} here and {status.version} at the coordinator"
+    if status.protocol != PROTOCOL:
+        detail += f", with the protocols {PROTOCOL} and {status.protocol}"
+        return Finding("versions", "failed", detail, "upgrade the older")
+    if status.version != ours:
+        return Finding("versions", "warning", detail, "install the same release everywhere")
+    return Finding("versions", "ok", detail)
+
+
+def _check_settings(status: RedisStatus) -> Iterator[Finding]:
+    if status.problem is not None:
+        detail = f"the coordinator cannot use Redis: {status.problem}"
+        yield Finding("redis", "failed", detail, "start Redis, or mend the coordinator's settings")
+        return
+    for warning in status.warnings:
+        yield Finding("redis", "warning", warning, "change that at the Redis server")
+    if status.task_users:
+        yield Finding(
+            "task users", "ok", "each task gets a Redis user, which ends with its attempt"
+        )
+    else:
+        mend = "let the coordinator's Redis user run ACL, and start it with --task-users required"
+        yield Finding("task users", "warning", _NO_USERS, mend)
+
+
+def _check_reach(status: RedisStatus, own_url: str | None, ca: Path | None) -> Iterator[Finding]:
+    """Dial each shard with no login. Being asked for one shows that the way is open."""
+    url = urls.trusting(urls.anonymous(own_url or status.url), ca)
+    options = parse_url(url)  # type: ignore[no-untyped-call]
+    host, port = options.get("host", "localhost"), options.get("port", 6379)
+    places = {options.get("path") or f"{host}:{port}": options}
+    for shard in status.shards if len(status.shards) > 1 else ():
+        host, _, port = shard.rpartition(":")
+        places[shard] = options | {"host": host, "port": int(port)}
+    for address, place in places.items():
+        yield _dial(address, place)
+    if _is_exposed(url):
+        detail = "Redis is reached without TLS, so logins and each part's sums travel in the clear"
+        yield Finding("redis", "warning", detail, "give Redis a tls-port, and use rediss://")
+
+
+def _dial(address: str, options: dict[str, object]) -> Finding:
+    limits = {"socket_timeout": _SECONDS, "socket_connect_timeout": _SECONDS, "driver_info": None}
+    pool = redis.ConnectionPool(**options | limits | {"protocol": 2})  # type: ignore[arg-type]
+    try:
+        redis.Redis(connection_pool=pool).ping()
+    except (redis.AuthenticationError, redis.exceptions.NoPermissionError):
+        return Finding("redis", "ok", f"{address} answers, and asks for a login")
+    except (redis.RedisError, OSError) as error:
+        mend = "open the way to that port, or set the coordinator's --public-redis-url"
+        if isinstance(error.__context__, ssl.SSLError):
+            mend = "name the authority of Redis's certificate in PLAIT_CA"
+        return Finding("redis", "failed", f"cannot reach {address} from here: {error}", mend)
+    finally:
+        pool.disconnect()
+    detail = f"{address} asks for no login, so whoever reaches it can read and change every stream"
+    return Finding("redis", "warning", detail, "set requirepass at the Redis server")
+
+
+def check_data(folder: Path) -> Finding:
+    """Looks at names and permissions, and opens no file."""
+    if not folder.is_dir():
+        return Finding("data", "failed", f"{folder} is not a folder", "mend --data, or its mount")
+    barred: list[str] = []
+    files = 0
+    walk = os.walk(folder, onerror=lambda error: barred.append(error.filename))
+    for place, _, names in walk:
+        paths = [Path(place, name) for name in names]
+        barred += [str(path) for path in paths if not os.access(path, os.R_OK)]
+        files += len(paths)
+    if barred:
+        detail = f"{barred[0]} cannot be read" + f", nor {len(barred) - 1} more" * (len(barred) > 1)
+        return Finding("data", "failed", detail, f"give user {os.getuid()} leave to read it")
+    if not files:
+        return Finding("data", "warning", f"{folder} is empty", "check --data, or its mount")
+    return Finding("data", "ok", f"{folder} holds {files:,} readable file{'s' * (files > 1)}")
+
+
+def check_policy(name: str) -> Finding:
+    try:
+        policy = load_policy(name)
+    except InputError as error:
+        return Finding("policy", "failed", str(error), "mend the file, or use `guarded`")
+    if policy.row_level:
+        detail = f"{name} lets values of single rows leave the site"
+        return Finding("policy", "warning", detail, "use `guarded`, unless the cluster is your own")
+    return Finding("policy", "ok", f"{name} refuses whatever is known to show single rows")

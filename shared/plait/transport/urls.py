@@ -1,0 +1,66 @@
+"""Redis URLs: who logs in, and whom TLS trusts. A URL is a secret, so no message repeats one."""
+
+from pathlib import Path
+from urllib.parse import parse_qsl, quote, urlencode, urlsplit
+
+from plait.errors import InputError
+
+USER_PREFIX = "plait-task."
+
+# The options of redis-py by which a client proves who it is.
+_PERSONAL = ("username", "password", "ssl_certfile", "ssl_keyfile", "ssl_password")
+
+
+def check_url(url: str, what: str = "the Redis URL") -> None:
+    """Refuse a URL that would be misread, since part of its password could then pass for a host."""
+    if not url.startswith(("redis://", "rediss://", "unix://")):
+        raise InputError(f"{what} must have a scheme, as in redis://127.0.0.1:6379 or rediss://")
+    try:
+        parts = urlsplit(url)
+        is_sound = parts.port != 0 and not parts.fragment
+    except ValueError:
+        is_sound = False
+    if not is_sound or (parts.scheme != "unix" and "@" in parts.path):
+        raise InputError(f"{what} is not valid; percent-encode any / ? # [ ] in its password")
+
+
+def anonymous(url: str) -> str:
+    """The URL without any credential."""
+    return _rebuild(url, "", [pair for pair in _options(url) if pair[0] not in _PERSONAL])
+
+
+def as_user(url: str, user: str, password: str) -> str:
+    """The URL with this login and no other credential."""
+    bare = anonymous(url)
+    return _rebuild(bare, f"{quote(user, safe='')}:{quote(password, safe='')}", _options(bare))
+
+
+def redirect(assigned: str, own: str) -> str:
+    """A worker's `own` way to Redis, under the task's user if `assigned` has one."""
+    login = _login(assigned)
+    if not login.startswith(USER_PREFIX):
+        return own
+    return _rebuild(own, login, [pair for pair in _options(own) if pair[0] not in _PERSONAL[:2]])
+
+
+def trusting(url: str, ca: str | Path | None) -> str:
+    """The URL with `ca` as its private authority, if it uses TLS."""
+    if ca is None or not url.startswith("rediss://"):
+        return url
+    options = dict(_options(url)) | {"ssl_ca_certs": str(Path(ca).absolute())}
+    return _rebuild(url, _login(url), list(options.items()))
+
+
+def _login(url: str) -> str:
+    return urlsplit(url).netloc.rpartition("@")[0]
+
+
+def _options(url: str) -> list[tuple[str, str]]:
+    return parse_qsl(urlsplit(url).query)
+
+
+def _rebuild(url: str, login: str, options: list[tuple[str, str]]) -> str:
+    parts = urlsplit(url)
+    address = parts.netloc.rpartition("@")[2] + parts.path
+    query = urlencode(options, safe="/", quote_via=quote)
+    return f"{parts.scheme}://{login}{'@' * bool(login)}{address}{'?' * bool(query)}{query}"
