@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 import statsmodels.api as sm
 from hypothesis import given, settings
+from scipy import sparse
 from scipy.special import expit
 
 from plait import testing
@@ -244,7 +245,7 @@ def test_doubtful_fits_say_why(fit):
     assert "only one level" in warning("gaussian ~ x + C(f)", where="f == 2")
     assert "no standard errors" in warning("gaussian ~ x", [TABLE[:2]])
     edge = {"family": "poisson", "link": "identity"}
-    assert "edge of its range" in warning("I(poisson * (x > 0)) ~ x", **edge)
+    assert "edge of its range" in warning("I(poisson * (x > 0)) ~ x", [TABLE], **edge)
 
 
 def test_a_perfect_fit_converges(fit):
@@ -294,3 +295,27 @@ def test_bad_params_are_refused_without_data(params, cause):
 def test_data_that_does_not_suit_the_model_is_refused(fit, formula, params, error, cause):
     with pytest.raises(error, match=cause):
         fit(formula, **params)
+
+
+def test_an_intercept_alone_is_the_mean(fit):
+    result = fit("poisson ~ 1", family="poisson")
+    assert result["terms"][0]["ratio"] == pytest.approx(TABLE["poisson"].mean(), rel=1e-10)
+    assert result["deviance"] == pytest.approx(result["null_deviance"])
+
+
+def test_a_response_far_from_zero_keeps_its_slopes(fit):
+    result = fit(f"I(poisson + 1e9) ~ {TERMS}")
+    expected = oracle(TABLE["poisson"], DESIGN)
+    np.testing.assert_allclose(column(result, "estimate")[1:], expected.params[1:], rtol=1e-8)
+    np.testing.assert_allclose(column(result, "std_error"), expected.bse, rtol=1e-8)
+
+
+def test_sparse_parts_take_a_formula(fit):
+    parts = split(sparse.csr_array(np.column_stack([TABLE["gaussian"], DESIGN[:, 1:]])), [0, 9, N])
+    assert_matches(fit("x1 ~ .", parts), oracle(TABLE["gaussian"], DESIGN))
+
+
+def test_a_site_without_a_usable_row_changes_nothing(fit):
+    useless = TABLE[:20].with_columns(x=None, f=9.0)
+    result = fit(f"gaussian ~ {TERMS}", [useless, TABLE])
+    assert_matches(result, oracle(TABLE["gaussian"], DESIGN))

@@ -4,7 +4,7 @@ Only the selected rows count, so a level that `where` or a missing value removes
 column. Every step is collective, and every rank ends with the same encoding.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -94,6 +94,17 @@ def check_indicators(selection: Selection, variables: Sequence[Variable]) -> Non
             counts = np.unique_counts(values[~np.isnan(values)]).counts
             if len(counts) == 2:
                 policy.check_levels(selection.party.site, variable.label, counts.tolist())
+
+
+def check_stored_levels(selection: Selection, stored: Mapping[Variable, Coded]) -> None:
+    """Levels that were agreed on other data are held to the same rule as new ones."""
+    party = selection.party
+    for variable, coded in stored.items() if party.policy.min_level_count > 1 else ():
+        if coded.levels is not None and variable in selection.values:
+            codes = coded.encode(selection.values[variable], "ignore")
+            party.policy.check_levels(
+                party.site, coded.name, np.unique_counts(codes).counts.tolist()
+            )
 
 
 def _count_levels(

@@ -97,7 +97,11 @@ def evaluate(expression: Expression, columns: Mapping[str, Values], rows: int) -
 
 
 def values_of(series: pl.Series) -> Values:
-    return series if series.dtype == pl.String else series.cast(pl.Float64).to_numpy()
+    """Numbers are copied, since Polars keeps freed memory and NumPy hands it back at once."""
+    if series.dtype == pl.String:
+        return series
+    chunks = series.cast(pl.Float64).get_chunks()
+    return np.concatenate([np.empty(0), *(chunk.to_numpy() for chunk in chunks)])
 
 
 def is_missing(values: Values) -> Mask:

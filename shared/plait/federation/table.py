@@ -7,8 +7,8 @@ from typing import Any
 import polars as pl
 
 from plait.collective import Group
-from plait.errors import DataError
-from plait.federation.coding import agree_on_encoding
+from plait.errors import DataError, UsageError
+from plait.federation.coding import agree_on_encoding, check_stored_levels
 from plait.federation.columns import Columns
 from plait.federation.design import (
     DesignMatrix,
@@ -27,6 +27,7 @@ from plait.federation.recipe import Options, Recipe, column_or_expression, write
 from plait.federation.selection import Selection
 from plait.policy import Policy
 from plait.readers import Source
+from plait.readers.edges import Edges, read_edges
 from plait.spec.maps import FederationMap
 from plait.spec.part import Axis
 
@@ -42,6 +43,7 @@ class FederatedTable:
         self.group, self.site, self.policy, self.axis = group, source.site, policy, axis
         self.columns = Columns(group, source, policy, axis)
         self._party = Party(group, source.site, policy)
+        self._source = source
         self._conditions: tuple[Expression, ...] = ()
 
     @property
@@ -84,6 +86,12 @@ class FederatedTable:
         """This part's rows that pass `where`, as they were read."""
         kept, frame = self.mask(), self.columns.frame(list(names))
         return frame if kept.all() or not frame.width else frame.filter(pl.Series(kept))
+
+    def edges(self, *, weighted: bool = True) -> Edges:
+        """This part as an edge list. It is not collective, and takes no `where`."""
+        if self._conditions:
+            raise UsageError("`where` does not apply to an edge list")
+        return read_edges(self._source, self.policy, weighted)
 
     def matrix(self, columns: str | Sequence[str] | None = None, **options: Any) -> DesignMatrix:
         """Agree on an encoding of some columns, or of a formula such as "y ~ a * b", and apply it.
@@ -144,6 +152,10 @@ class FederatedTable:
             if ((fitted := encoding.types.get(name, kind)) == "text") != (kind == "text"):
                 raise DataError(f"{name!r} is a {kind} column here, and was {fitted} in the model")
         counts = select_rows(selection, recipe, recipe.companions)
+        stored = zip(
+            [*predictors, formula.response], [*encoding.variables, encoding.label], strict=True
+        )
+        check_stored_levels(selection, {ours: coded for ours, coded in stored if ours and coded})
         design = build_design(selection, recipe, encoding, counts, unknown)
         apply_scaling(design)
         return design

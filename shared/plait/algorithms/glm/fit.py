@@ -22,6 +22,8 @@ Outcome = Literal["converged", "separated", "stuck", "exhausted", "no start"]
 _EPSILON = float(np.finfo(float).eps)
 _NEGLIGIBLE = 1e-20  # a step of 1e-10 standard errors
 _FLAT = 1e-10
+_CREEP = 1e-6  # a fall in deviance that is not worth another run at the edge of the range
+_BLOCKED = 4
 _MAX_HALVINGS = 50
 
 
@@ -40,6 +42,8 @@ class Progress:
     iterations: int = 0
     halvings: int = 0
     needs_qr: bool = False
+    blocked: int = 0  # rises with each iteration that meets an impossible mean, else falls
+    is_blocked: bool = False
     outcome: Outcome | None = None
 
 
@@ -91,13 +95,19 @@ class Fit:
         if not is_sound or (now.halvings <= _MAX_HALVINGS and self._overshot(sums, noise)):
             now.outcome = "no start" if now.halvings > _MAX_HALVINGS else None
             now.halvings += 1
+            now.is_blocked |= not is_sound
             now.step = now.step / 2 * (now.halvings <= _MAX_HALVINGS)
             return
+        now.blocked = min(now.blocked + 1, _BLOCKED) if now.is_blocked else max(now.blocked - 1, 0)
+        now.is_blocked = False
         now.outcome = self._outcome(sums, decrement, noise)
-        now.beta, now.step, now.decrement = now.beta + now.step, step, decrement
+        now.beta, now.decrement = now.beta + now.step, decrement
         now.deviance, now.pearson = float(sums.deviance), float(sums.pearson)
         now.descent = float(sums.score @ step)
-        now.needs_qr, now.halvings = not factor.suits_gram, 0
+        now.needs_qr = not factor.suits_gram
+        # Along the edge of the range every step needs about as many halvings as the last.
+        now.halvings = max(now.halvings - 1, 0) if now.blocked > 1 and not now.outcome else 0
+        now.step = step / 2**now.halvings
         now.iterations += now.outcome is None
 
     def _overshot(self, sums: Sums, noise: float) -> bool:
@@ -123,6 +133,8 @@ class Fit:
             return "converged"
         if now.halvings > _MAX_HALVINGS:
             return "converged" if decrement <= 1e-14 * dispersion else "stuck"
+        if now.blocked == _BLOCKED and now.deviance - sums.deviance <= _CREEP * dispersion:
+            return "stuck"
         return "exhausted" if now.iterations >= self.max_iter else None
 
     def _noise(self, sums: Sums, factor: Factor) -> float:

@@ -78,8 +78,7 @@ def _report(task: Task, params: GlmParams, design: DesignMatrix, fit: Fit) -> di
     rank = int(now.kept.sum())
     df = problem.rows - rank
     dispersion = (now.pearson / df if df else np.nan) if family.has_dispersion else 1.0
-    is_linear = (params.family, params.chosen_link) == ("gaussian", "identity")
-    estimates, covariance = coefficients(fit, dispersion, is_linear)
+    estimates, covariance = coefficients(fit, dispersion)
     test_df = df if family.has_dispersion else None
     terms = term_table(design.names, estimates, covariance, test_df, params)
     with task.artifact("terms.csv") as sink:
@@ -112,7 +111,7 @@ def _report(task: Task, params: GlmParams, design: DesignMatrix, fit: Fit) -> di
         "deviance": now.deviance,
         "null_deviance": null_deviance,
         "pearson_chi2": now.pearson,
-        **({"r_squared": 1 - np.divide(now.deviance, null_deviance)} if is_linear else {}),
+        **({"r_squared": 1 - np.divide(now.deviance, null_deviance)} if problem.is_linear else {}),
         "log_likelihood": log_likelihood,
         "aic": 2 * (rank + family.has_dispersion - log_likelihood),
         "iterations": now.iterations,

@@ -15,13 +15,13 @@ from plait.algorithms.glm.params import GlmParams
 from plait.federation import DesignMatrix
 
 
-def coefficients(fit: Fit, dispersion: float, is_linear: bool) -> tuple[Floats, Floats]:
+def coefficients(fit: Fit, dispersion: float) -> tuple[Floats, Floats]:
     """The estimates and covariance of the columns as they were before centring; NaN if aliased."""
     assert fit.factor is not None
     kept, center, now = fit.progress.kept, fit.problem.center, fit.progress
     # In a linear model the last step only mends rounding, and the covariance does not depend on it.
-    estimates = now.beta + now.step * is_linear
-    estimates[0] -= center @ estimates
+    estimates = now.beta + now.step * fit.problem.is_linear
+    estimates[0] += fit.problem.level - center @ estimates
     root = fit.factor.inverse.copy()
     root[:1] -= center[kept] @ root
     covariance = np.full((len(kept), len(kept)), np.nan)
@@ -79,7 +79,7 @@ def warnings_of(fit: Fit, design: DesignMatrix) -> Iterator[str]:
     elif now.outcome == "exhausted":
         yield f"the fit did not converge in {now.iterations} iterations; see `max_iter`"
     elif now.outcome == "stuck":
-        yield "the fit did not converge: no step, however short, improves it"
+        yield "the fit did not converge: no possible step improves it further"
     for variable, width in ((v, len(v.levels or ())) for v in design.encoding.variables):
         if width == 1:
             yield f"{variable.name!r} has only one level in the rows used, so nothing to contrast"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import qr
 
-from plait.algorithms.glm.families import LINKS, Family, Floats, Link
+from plait.algorithms.glm.families import FAMILIES, LINKS, Family, Floats, Link
 from plait.collective import Group
 from plait.federation import strips
 
@@ -59,6 +59,11 @@ class Problem:
         self.average, self.average_offset = map(float, totals[2:4] / self.weight)
         self.center: Floats = totals[4:] / self.weight * intercept
         self.center[:1] = 0
+        self.is_linear = model == (FAMILIES["gaussian"], LINKS["identity"])
+        # A linear model's response is centred too, or one far from zero would round the residuals.
+        self.level = self.average if self.is_linear and intercept else 0.0
+        if self.level:
+            self.y, self.average = y - self.level, 0.0
 
     def without_terms(self) -> "Problem":
         """The null model, which keeps the intercept and the offset."""
