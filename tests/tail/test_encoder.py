@@ -149,6 +149,15 @@ def test_updates_to_fewer_elements_than_the_target_still_arrive():
     assert np.abs(encoder.residual[:5]).sum() < 0.3 * 500 * 15
 
 
+def test_a_few_large_elements_are_not_held_to_the_pace_of_the_many():
+    update = np.random.default_rng(0).standard_normal(20_000, np.float32)
+    update[:2] = [10_000, -5000]
+    encoder, sent = ThresholdEncoder(20_000), np.zeros(20_000)
+    for _ in range(200):
+        encoder.encode(update).add_into(sent)
+    assert_allclose(sent[:2], 200 * update[:2], rtol=0.1)
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e300])
 def test_a_non_finite_update_is_refused_and_changes_nothing(bad):
     encoder = ThresholdEncoder(3)

@@ -3,6 +3,10 @@
 The threshold moves by one notch a step, towards sending the wanted share of the elements. Lowering
 it helps only while what is sent is small: an element moves by one threshold a step at most, so when
 most of those sent stay above it, it goes up instead, however few they are.
+
+It also leaps, so that no element is ever more than `FAR` thresholds behind. Without that, the few
+weights with the largest gradients would move at one capped speed on every rank, and where the
+ranks' data pull opposite ways the capped steps would cancel, whichever pull is the stronger.
 """
 
 import math
@@ -10,7 +14,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from plait.tail.codecs import Floats
+from plait.tail.codecs import FAR, Floats
 
 Mode = Literal["fixed", "adaptive", "target"]
 
@@ -41,14 +45,13 @@ class Band(NamedTuple):
         low, high = ADAPTIVE_FRACTIONS if mode == "adaptive" else (DEFAULT_FRACTION,) * 2
         return cls(max(low * size, 1), max(high * size, 1))
 
-    def is_left_behind(self, tally: Tally) -> bool:
-        """Whether the updates have so outgrown the threshold that it had better start again."""
-        return tally.over_far > min(self.high, tally.over / 2)
-
-    def start(self, sizes: Floats) -> float:
-        """The quantile of some non-zero sizes that sends the middle of the band, or half."""
-        count = math.ceil(min(math.sqrt(self.low * self.high), len(sizes) / 2))
-        return float(np.partition(sizes, -max(count, 1))[-max(count, 1)])
+    def leap(self, sizes: Floats, threshold: float, tally: Tally) -> float:
+        """A threshold that no element is far beyond. If many are, it starts again at a quantile."""
+        least = float(sizes.max()) / FAR
+        if tally.over_far <= min(self.high, tally.over / 2):
+            return least
+        count = max(math.ceil(min(math.sqrt(self.low * self.high), tally.over / 2)), 1)
+        return max(float(np.partition(sizes[sizes >= threshold], -count)[-count]), least)
 
     def factor(self, tally: Tally) -> float:
         """What to multiply the threshold by for the next step."""

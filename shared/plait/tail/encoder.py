@@ -90,9 +90,9 @@ class ThresholdEncoder:
         if tally.finite < self.size:
             raise NonFiniteError("an update holds a NaN or an infinity, or overflows the residual")
         is_unset = self.threshold is None
-        if tally.over and self.mode != "fixed" and (is_unset or self._band.is_left_behind(tally)):
+        if tally.over_far and self.mode != "fixed":
             sizes = np.abs(residual + values)
-            t = self._rounded(self._band.start(sizes[sizes >= t]), residual)
+            t = self._rounded(self._band.leap(sizes, float(t), tally), residual)
             tally, is_unset = self._tally(residual, values, t), False
         message = self._take_out(residual, values, t, tally.over)
         self.residual, self._has_dtype = residual, True
