@@ -1,0 +1,99 @@
+"""Stochastic gradient descent, in which each rank works out its own rows' share of every step.
+
+Rate and momentum are linear, so the shares add up to the step that the pooled batch would take.
+They are added by an all-reduce, or compressed and put on a tail.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait.algorithms.mlp.batches import Batches
+from plait.algorithms.mlp.examples import Examples
+from plait.algorithms.mlp.network import Network, Singles
+from plait.algorithms.mlp.params import MlpParams
+from plait.errors import InputError
+from plait.task import Task
+
+_FRACTION = 2e-3
+# A small network sends at least this many weights a step, which fit in one packet.
+_FEWEST_SENT = 256
+_MOST_FRACTION = 0.25
+# Ranks may meet between the task's steps, so those are made long when ranks are to run apart.
+_STEPS_BETWEEN_MEETINGS = 100
+
+
+class AllReduceExchange:
+    def __init__(self, task: Task) -> None:
+        self.state: dict[str, Any] = {}
+        self._group = task.group
+
+    def share(self, update: Singles, weights: Singles) -> None:
+        weights += self._group.all_reduce(update, out=update)
+
+    def finish(self, weights: Singles) -> None:
+        """Nothing is outstanding."""
+
+
+class TailExchange:
+    def __init__(self, task: Task, params: MlpParams, size: int) -> None:
+        # Numba comes with it, and prediction and dense training have no use for that.
+        from plait.tail import Tail, ThresholdEncoder
+
+        fraction = params.fraction or min(max(_FRACTION, _FEWEST_SENT / size), _MOST_FRACTION)
+        self._encoder = ThresholdEncoder(size, fraction=fraction, dtype=np.float32)
+        self._tail = Tail(task.group, "updates", size, staleness=params.staleness)
+        self.state: dict[str, Any] = {"encoder": self._encoder, "tail": self._tail}
+
+    def share(self, update: Singles, weights: Singles) -> None:
+        self._tail.put(self._encoder.encode(update))
+        self._tail.drain_into(weights)
+
+    def finish(self, weights: Singles) -> None:
+        self._tail.finish()
+        while self._tail.wait():
+            self._tail.drain_into(weights)
+
+
+def diverged(task: Task, step: int) -> InputError:
+    return InputError(
+        f"site {task.data.site!r}: the loss is not finite at step {step}; "
+        "lower `learning_rate`, or keep `scale` on"
+    )
+
+
+def train(
+    task: Task, params: MlpParams, examples: Examples, batches: Batches, network: Network
+) -> NDArray[np.float64]:
+    """Train `network` in place. Returns the mean loss of the pooled rows during each epoch."""
+    weights, total = network.weights, params.epochs * batches.per_epoch
+    rate = params.learning_rate or (0.1 if examples.classes else 0.02)
+    is_dense = params.exchange == "allreduce"
+    exchange = AllReduceExchange(task) if is_dense else TailExchange(task, params, len(weights))
+    update, losses = np.empty_like(weights), np.zeros(params.epochs)
+    velocity = np.zeros(len(weights) if params.momentum else 0, np.float32)
+    task.state(weights=weights, velocity=velocity, losses=losses, **exchange.state)
+
+    def take(step: int) -> None:
+        rows, pooled = batches.at(step)
+        scale = -rate * (1 - step / total) / pooled
+        loss = network.gradient(examples.x[rows], examples.targets[rows], scale, out=update)
+        if params.momentum:
+            velocity[:] = np.add(update, params.momentum * velocity, out=update)
+        # Nothing that is not finite is sent, and none is left for a checkpoint to save.
+        if not (np.isfinite(loss) and np.isfinite(update @ update)):
+            raise diverged(task, step + 1)
+        exchange.share(update, weights)
+        if not np.isfinite(weights @ weights):
+            raise diverged(task, step + 1)
+        losses[step // batches.per_epoch] += loss
+        if len(rows):
+            task.report(epoch=step // batches.per_epoch + 1, loss=loss / len(rows))
+
+    stride = 1 if params.staleness == 0 else _STEPS_BETWEEN_MEETINGS
+    for block in task.steps(-(-total // stride)):
+        for step in range(block * stride, min((block + 1) * stride, total)):
+            take(step)
+    exchange.finish(weights)
+    return task.group.all_reduce(losses / batches.training_count)
