@@ -18,6 +18,7 @@ from plait.api.work import PROTOCOL, Registration
 from plait.errors import PolicyError
 from plait.policy import GUARDED, OPEN, Policy, load_policy
 from plait_worker.link import Link
+from plait_worker.precompile import precompiling
 from plait_worker.settings import Settings
 from plait_worker.slots import Slots
 
@@ -58,7 +59,7 @@ def serve(settings: Settings, on_ready: Callable[[], None] | None = None) -> Non
         slots.drain(settings.grace)
         endings.put(None)
 
-    with closing(Slots(settings, policy)) as slots:
+    with closing(Slots(settings, policy)) as slots, precompiling():
         in_background(start)
         if (error := _next(endings)) is None:
             in_background(drain)

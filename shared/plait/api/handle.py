@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import quote
 
 from plait.api.connection import Connection
+from plait.api.embeddings import Neighbor, Vector
 from plait.api.errors import JobError, WaitTimeoutError
 from plait.api.paging import read_pages
 from plait.api.predictions import request_predictions
@@ -113,6 +114,17 @@ class JobHandle:
     def predict(self, rows: Any, *, unknown: str = "error") -> dict[str, Any]:
         """Apply the job's model at the coordinator to a list of rows, an array or a frame."""
         return request_predictions(self._connection, self._route, rows, unknown)
+
+    def vector(self, node: str) -> list[float]:
+        """A node's vector, from a finished embedding."""
+        answer = self._connection.call("GET", f"{self._route}/vector", query={"node": node})
+        return Vector.model_validate_json(answer).vector
+
+    def neighbors(self, node: str, k: int = 10) -> list[Neighbor]:
+        """The `k` nodes whose vectors have the highest cosine with a node's, best first."""
+        query = {"node": node, "k": k}
+        answer = self._connection.call("GET", f"{self._route}/neighbors", query=query)
+        return Page[Neighbor].model_validate_json(answer).items
 
     def cancel(self) -> Job:
         """End the job. One that has ended already stays as it is."""

@@ -1,0 +1,61 @@
+"""A node's vector and its nearest neighbours, from a finished embedding."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+from fastapi import APIRouter, HTTPException, Query
+from fastapi.concurrency import run_in_threadpool
+
+from plait.api.embeddings import Neighbor, Vector
+from plait.api.schemas import Page
+from plait_coordinator.routes.callers import READS
+from plait_coordinator.routes.context import Hub, find_job
+
+if TYPE_CHECKING:
+    from plait_coordinator.embedding import Embedding
+
+router = APIRouter(prefix="/jobs/{id}", tags=["jobs"], dependencies=[READS])
+
+T = TypeVar("T")
+Node = Annotated[str, Query(description="The node's id, as the edge list has it.")]
+
+_FILES = ("ids.txt", "embeddings.npy")
+
+
+@router.get("/vector")
+async def get_vector(hub: Hub, id: str, node: Node) -> Vector:
+    """A node's vector."""
+    cells = await _look_up(hub, id, node, lambda embedding, row: embedding.vectors(row))
+    return Vector(node=node, vector=cells[0].tolist())
+
+
+@router.get("/neighbors")
+async def list_neighbors(
+    hub: Hub, id: str, node: Node, k: Annotated[int, Query(ge=1, le=1000)] = 10
+) -> Page[Neighbor]:
+    """The `k` other nodes whose vectors have the highest cosine with a node's, best first."""
+    nearest = await _look_up(hub, id, node, lambda embedding, row: embedding.nearest(row, k))
+    return Page(items=[Neighbor(node=name, similarity=cosine) for name, cosine in nearest])
+
+
+async def _look_up(hub: Hub, id: str, node: str, answer: Callable[["Embedding", int], T]) -> T:
+    if (state := find_job(hub, id).state.state) != "succeeded":
+        raise HTTPException(409, f"job {id} has no embedding; it is {state}")
+    artifacts = hub.store.blobs.named(id, "artifact")
+    if not artifacts.keys() >= set(_FILES):
+        raise HTTPException(422, f"the algorithm of job {id} makes no embedding")
+    paths = [hub.store.folder.path(artifacts[name]) for name in _FILES]
+
+    def read() -> T:
+        from plait_coordinator.embedding import Embedding  # NumPy loads only if it is needed
+
+        try:
+            embedding = Embedding(*paths)
+            if (row := embedding.find(node)) is None:
+                raise HTTPException(404, f"the embedding of job {id} has no node {node!r}")
+            return answer(embedding, row)
+        except (ValueError, FileNotFoundError) as error:
+            why = error if isinstance(error, ValueError) else "its files are gone"
+            raise HTTPException(409, f"the embedding of job {id} cannot be read: {why}") from None
+
+    return await run_in_threadpool(read)

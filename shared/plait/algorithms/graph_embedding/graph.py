@@ -1,0 +1,98 @@
+"""The graph as one task knows it: its own edges, and every node's number and degree.
+
+Nodes are numbered in the order of their ids, which does not depend on how the edges are spread.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from plait.collective import Group
+from plait.errors import DataError
+from plait.readers.edges import Edges, number_nodes
+
+_MIN_NODES = 3
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Degrees are weights as fractions of the whole graph's: row 0 as a source, row 1 as a target.
+
+    `shares` is each part's fraction of the weight, and `bounds` the running sum of this part's.
+    """
+
+    ids: pl.Series
+    edges: int
+    directed: bool
+    degrees: NDArray[np.float64]
+    shares: NDArray[np.float64]
+    own_ends: NDArray[np.uint32]
+    own_degrees: NDArray[np.float64]
+    bounds: NDArray[np.float64] | None
+
+    def draw_edges(self, rng: np.random.Generator, count: int) -> NDArray[np.uint32]:
+        """Sources and targets of this part's edges, drawn by weight, in random order."""
+        own = self.own_ends.shape[1]
+        picks = draw(rng, count, self.bounds if self.bounds is not None else own)
+        rng.shuffle(picks)
+        flips = 0 if self.directed else rng.integers(2, size=count, dtype=np.uint8).astype(np.intp)
+        ends = self.own_ends.reshape(-1)
+        return np.stack([ends[picks + own * flips], ends[picks + own * (1 - flips)]])
+
+
+def draw(
+    rng: np.random.Generator, count: int, bounds: NDArray[np.float64] | int
+) -> NDArray[np.intp]:
+    """Sorted indices by the weights whose running sum is `bounds`, or evenly out of so many.
+
+    One falls in each of `count` equal slices of the weight, which is quicker than independent draws
+    and has the same expectation.
+    """
+    spots = (np.arange(count) + rng.random(count)) * ((1 - 2.0**-50) / max(count, 1))
+    if isinstance(bounds, int):
+        return (spots * bounds).astype(np.intp)
+    return np.searchsorted(bounds, spots * bounds[-1], side="right")
+
+
+def _all_ids(group: Group, own: pl.Series) -> pl.Series:
+    ids = pl.Series("node", [], pl.String)
+    for rank in range(group.size):
+        text = own.str.join("\n").item().encode() if rank == group.rank else b""
+        if text := group.broadcast(np.frombuffer(text, np.uint8), rank).tobytes():
+            theirs = pl.Series("node", [text.decode()]).str.split("\n")[0]
+            ids = pl.concat([ids, theirs]).unique()
+    return ids.sort()
+
+
+def agree_on_graph(group: Group, edges: Edges, directed: bool) -> Graph:
+    ids = _all_ids(group, edges.nodes)
+    heaviest = float(len(edges.sources) > 0) if edges.weights is None else edges.weights.max()
+    counts, places, tops = zip(
+        *group.all_gather((len(edges.sources), edges.where, float(heaviest))), strict=True
+    )
+    where = "; ".join(dict.fromkeys(places))
+    if not max(tops):
+        raise DataError(
+            f"{where}: the graph {'has only edges of weight 0' if ids.len() else 'is empty'}"
+        )
+    numbers = number_nodes(edges.nodes, ids)
+    ends = np.stack([numbers[edges.sources], numbers[edges.targets]])
+    # In units of the heaviest edge, no sum overflows.
+    weights = None if edges.weights is None else edges.weights / max(tops)
+    own = np.array([np.bincount(end, weights, len(ids)) for end in ends], np.float64)
+    if weights is None and len(edges.sources):
+        own /= max(tops)
+    totals = np.array(group.all_gather(float(own[0].sum())))
+    own /= totals.sum()
+    if not directed:
+        own[:] = own.mean(axis=0)
+    degrees = group.all_reduce(own)
+    if np.count_nonzero(degrees.sum(axis=0)) < _MIN_NODES:
+        raise DataError(
+            f"{where}: the graph is too small to sample; it takes {_MIN_NODES} nodes with edges "
+            "of some weight, so that one is left to be a negative"
+        )
+    bounds = None if weights is None else np.cumsum(weights)
+    return Graph(ids, sum(counts), directed, degrees, totals / totals.sum(), ends, own, bounds)
