@@ -21,9 +21,8 @@ def hooked(module, state=None, **options):
 
 
 def residuals_of(state):
-    """By shape, which tells the large parameters of these networks apart."""
-    saved = [entry for entry in state.state_dict()["parameters"] if entry["encoder"]]
-    return {tuple(e["shape"]): e["encoder"]["residual"].view(e["shape"]) for e in saved}
+    """In the order of the first step, which with one bucket is the model's."""
+    return [e["encoder"]["residual"].view(e["shape"]) for e in state.state_dict()["parameters"]]
 
 
 def loses_no_gradient(rank):
@@ -37,12 +36,10 @@ def loses_no_gradient(rank):
         for other in range(3):
             (loss_at(plain, step, other) / 3).backward()
     residuals = residuals_of(state)
-    assert residuals.keys() == {(600, 20), (600, 600)}
-    for residual in residuals.values():
-        assert residual.abs().max() > 1e-3
+    for total, residual, p in zip(applied, residuals, plain.parameters(), strict=True):
+        assert residual.abs().max() > (1e-3 if p.numel() >= 8192 else 1e-7)
         dist.all_reduce(residual, dist.ReduceOp.AVG)
-    for total, p in zip(applied, plain.parameters(), strict=True):
-        torch.testing.assert_close(total + residuals.get(p.shape, 0), p.grad, rtol=0, atol=1e-12)
+        torch.testing.assert_close(total + residual, p.grad, rtol=0, atol=1e-12)
 
 
 def test_what_was_applied_and_the_residuals_add_up_to_the_gradients(redis_url):

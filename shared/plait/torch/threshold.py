@@ -22,6 +22,7 @@ from plait.errors import InputError, UsageError
 from plait.tail import NonFiniteError, ThresholdEncoder, Update
 from plait.torch import operations
 from plait.torch.backend import ProcessGroup
+from plait.torch.rounding import RoundingEncoder
 from plait.torch.tensors import fill, on_host
 
 _NOTHING, _NOT_FINITE = b"", None
@@ -29,19 +30,20 @@ _NOTHING, _NOT_FINITE = b"", None
 
 @dataclass
 class _Slot:
-    """One parameter, with the bucket where it was first seen. A small one has no encoder."""
+    """One parameter, with the bucket where it was first seen."""
 
     bucket: int
     shape: list[int]
-    encoder: ThresholdEncoder | None
+    encoder: ThresholdEncoder | RoundingEncoder
 
 
 class ThresholdState:
     """What `threshold_hook` keeps between steps on one rank, for one model.
 
     `fraction` is the share of each parameter's elements that a step aims to send. A parameter with
-    fewer than `min_elements` is sent whole: biases and output layers cost little, and momentum
-    overshoots where their gradients come late. `clip` bounds the residual to that many thresholds.
+    fewer than `min_elements` is sent whole, as bfloat16: biases and output layers cost little, and
+    momentum overshoots where their gradients come late. `clip` bounds the residual to that many
+    thresholds.
     """
 
     def __init__(
@@ -64,14 +66,14 @@ class ThresholdState:
     def state_dict(self) -> dict[str, Any]:
         """This rank's residuals and thresholds, as values that `torch.load` accepts."""
 
-        def saved(encoder: ThresholdEncoder) -> dict[str, Any]:
+        def saved(encoder: ThresholdEncoder | RoundingEncoder) -> dict[str, Any]:
             return {
                 name: torch.tensor(value) if isinstance(value, np.ndarray) else value
                 for name, value in encoder.state_dict().items()
             }
 
         parameters = [
-            {"bucket": s.bucket, "shape": list(s.shape), "encoder": s.encoder and saved(s.encoder)}
+            {"bucket": s.bucket, "shape": list(s.shape), "encoder": saved(s.encoder)}
             for s in self._slots
         ]
         return {"parameters": parameters, "bytes_sent": self.bytes_sent}
@@ -88,9 +90,8 @@ class ThresholdState:
 
     def _new_slot(self, bucket: int, shape: list[int], saved: Any = None) -> _Slot:
         size = torch.Size(shape).numel()
-        if saved is None and size < max(self._min_elements, 1):
-            return _Slot(bucket, list(shape), None)
-        encoder = ThresholdEncoder(size, **self._options)
+        is_small = size < self._min_elements if saved is None else "threshold" not in saved
+        encoder = RoundingEncoder(size) if is_small else ThresholdEncoder(size, **self._options)
         if saved is not None:
             encoder.load_state_dict(
                 {n: v.cpu().numpy() if isinstance(v, Tensor) else v for n, v in saved.items()}
@@ -130,8 +131,8 @@ def _encode(slot: _Slot, gradient: NDArray[Any]) -> bytes | None:
     if not gradient.any():
         return _NOTHING
     try:
-        if slot.encoder is None:
-            return Update.dense(gradient).to_bytes()
+        if isinstance(slot.encoder, RoundingEncoder):
+            return slot.encoder.encode(gradient)
         return slot.encoder.encode(gradient).to_bytes()
     except NonFiniteError:
         return _NOT_FINITE
@@ -143,13 +144,16 @@ def _average(group: Group, state: ThresholdState, slots: list[_Slot], buffer: Te
     gradients = [piece.numpy() for piece in torch.split(flat, sizes)]
     own = [_encode(slot, gradient) for slot, gradient in zip(slots, gradients, strict=True)]
     state.bytes_sent += sum(len(message) for message in own if message)
-    gathered = group.meet(f"threshold_hook on {len(sizes)} parameters of {sum(sizes)} in all", own)
+    small = sum(isinstance(slot.encoder, RoundingEncoder) for slot in slots)
+    gathered = group.meet(f"threshold_hook on {sum(sizes)} in {len(sizes)} ({small} small)", own)
     flat.zero_()
     for messages in gathered:
-        for message, gradient in zip(messages, gradients, strict=True):
+        for slot, message, gradient in zip(slots, messages, gradients, strict=True):
             if message is _NOT_FINITE:
                 # As after a plain all-reduce every rank sees it, and a GradScaler skips the step.
                 gradient.fill(np.nan)
+            elif message and isinstance(slot.encoder, RoundingEncoder):
+                slot.encoder.add_into(message, gradient, 1 / group.size)
             elif message:
                 Update.from_bytes(message).add_into(gradient, 1 / group.size)
     fill(buffer, flat.to(buffer.dtype), group.rank)
