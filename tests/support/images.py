@@ -2,7 +2,7 @@
 
 Users get the official Python and Redis images. A machine that cannot pull them gets stand-ins,
 built once from Debian's packages and kept in the engine. `python -m tests.support.images` gets
-both ready ahead of a test run.
+both ready ahead of a test run, with the layer of dependencies that all builds share.
 """
 
 import fcntl
@@ -18,6 +18,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.requirements import Requirement
+
+_ROOT = Path(__file__).parents[2]
 
 
 @dataclass(frozen=True)
@@ -90,9 +92,15 @@ def python_for_builds():
     return name
 
 
+def build_plait(*options):
+    base = f"--build-arg=PYTHON_IMAGE={python_for_builds()}"
+    command = ["docker", "build", "--force-rm", "-f", "deploy/Dockerfile", base, *options, "."]
+    subprocess.run(command, cwd=_ROOT, check=True)
+
+
 def _pins_for_stand_in():
     debian = {"python_version": "3.11", "python_full_version": "3.11.2", "sys_platform": "linux"}
-    lines = (Path(__file__).parents[2] / "requirements/runtime.txt").read_text().splitlines()
+    lines = (_ROOT / "requirements/runtime.txt").read_text().splitlines()
     return [
         f"{pin.name}{pin.specifier}"
         for pin in map(Requirement, lines)
@@ -126,5 +134,6 @@ def _docker_succeeds(*arguments, timeout=30):
 
 if __name__ == "__main__":
     with ThreadPoolExecutor() as pool:
-        for image in [pool.submit(python_for_builds), pool.submit(REDIS.resolve)]:
-            print(image.result())
+        redis = pool.submit(REDIS.resolve)
+        build_plait("--target=dependencies")
+        redis.result()
