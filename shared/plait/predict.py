@@ -69,7 +69,7 @@ def predict(
     whole = Rows(x if is_whole.all() else x[is_whole], (offset + np.zeros(x.shape[0]))[is_whole])
     with np.errstate(over="ignore", invalid="ignore"):
         outputs = apply(
-            algorithm or find_algorithm(model.algorithm), model, whole, len(whole.offset)
+            algorithm or find_algorithm(model.algorithm), model, whole, int(is_whole.sum())
         )
     document = {name: _spread(values, is_whole) for name, values in outputs.items()}
     if classes := model.classes or ("probabilities" in outputs and model.encoding.label and [0, 1]):
