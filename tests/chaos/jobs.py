@@ -10,6 +10,7 @@ from tests.support.scene import SITES
 
 FEATURES = [f"x{number}" for number in range(12)]
 FORMULA = f"y ~ {' + '.join(FEATURES)} + C(group)"
+MLP = {"label": "y", "features": FEATURES, "hidden": 16, "epochs": 2, "batch_size": 512}
 SGD = {"solver": "sgd", "scale": True, "max_iter": 300, "learning_rate": 0.01, "tol": 0}
 
 
@@ -36,6 +37,8 @@ JOBS = {
         l1_ratio=0.5,
     ),
     "linear by sgd": _job("linear", "parquet", loss="squared", label="y", features=FEATURES, **SGD),
+    "mlp": _job("mlp", "parquet", **MLP),
+    "mlp on a tail": _job("mlp", "parquet", exchange="tail", momentum=0.5, **MLP),
     "graph_embedding": _job("graph_embedding", "edges", order="both", dim=16, samples=600_000),
 }
 
