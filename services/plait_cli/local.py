@@ -33,6 +33,7 @@ class Site:
     name: str
     data: Path
     slots: int
+    only_algorithm: str | None = None
 
 
 def cpu_count() -> int:
@@ -45,7 +46,7 @@ def cpu_count() -> int:
 def sites_for(job: "JobSpec", folder: Path) -> list[Site]:
     """The sites that `job` names, each with `folder` as its data and enough slots."""
     if job.dataset is None:
-        return [Site("local", folder, job.tasks or 1)]
+        return [Site("local", folder, job.tasks or 1, job.algorithm)]
     if isinstance(job.dataset, str):
         raise InputError(
             f"--local has no registered dataset {job.dataset!r}: list its parts in the job"
@@ -54,7 +55,7 @@ def sites_for(job: "JobSpec", folder: Path) -> list[Site]:
     slots: Counter[str] = Counter()
     for part in job.dataset.parts:
         slots[part.site] += cpus_each if part.shares == "auto" else part.shares
-    return [Site(name, folder, count) for name, count in slots.items()]
+    return [Site(name, folder, count, job.algorithm) for name, count in slots.items()]
 
 
 class LocalCluster:
@@ -149,6 +150,7 @@ class LocalCluster:
                 site=site.name,
                 data=site.data,
                 slots=site.slots,
+                only_algorithm=site.only_algorithm,
                 policy=self._policy,
                 audit_log=self._state and self._state / f"{site.name}.audit.jsonl",
             )

@@ -95,7 +95,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     logging.basicConfig(format="%(message)s")
-    algorithms = load_algorithms()
+    algorithms = load_algorithms(only=sys.argv[2])
     process.warm_up()
     gc.freeze()
     infos = [

@@ -21,14 +21,15 @@ _ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM
 class Launcher:
     """Starts a fork server, which loads in the background until `catalogue` is called."""
 
-    def __init__(self) -> None:
+    def __init__(self, only_algorithm: str | None = None) -> None:
         self._control, theirs = socket.socketpair()
         self._lock = threading.Lock()
         self._count = 0
         with theirs:
+            arguments = [str(theirs.fileno()), only_algorithm or ""]
             # -P keeps a file in the current folder from being imported in place of a library.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "plait_worker.forkserver", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "plait_worker.forkserver", *arguments],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 # A string's hash, and so a set's order, must be the same in every attempt.

@@ -30,6 +30,8 @@ class Settings:
     ca: str | Path | None = None
     grace: float = 25.0
     audit_log: Path | None = None
+    only_algorithm: str | None = None
+    """For a worker that serves one job, and starts sooner if it loads nothing else."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(NAME_PATTERN, self.site):

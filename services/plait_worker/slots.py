@@ -25,7 +25,7 @@ class Slots:
         self.draining = False
         self._settings, self._policy = settings, policy
         self._audit = AuditLog(settings.site, settings.audit_log)
-        self._launcher = Launcher()
+        self._launcher = Launcher(self._settings.only_algorithm)
         self._children: dict[TaskId, Child] = {}
         self._assigned: set[TaskId] = set()
         self._changed = threading.Condition()
@@ -84,7 +84,7 @@ class Slots:
                 for child in self._children.values():
                     child.abandon()
                 self._launcher.close()
-                self._launcher = Launcher()
+                self._launcher = Launcher(self._settings.only_algorithm)
             self._launcher.catalogue()
 
     def close(self) -> None:

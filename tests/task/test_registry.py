@@ -60,3 +60,8 @@ def test_a_broken_or_usurping_package_costs_only_its_own_algorithms(tmp_path, mo
     assert (found["glm"].builtin, found["good"].builtin, "lost" in found) == (True, False, False)
     assert "cannot load algorithm a_glm" in caplog.text
     assert "cannot load algorithm lost" in caplog.text
+
+
+def test_one_algorithm_can_be_loaded_alone_and_an_unknown_name_loads_all():
+    assert list(load_algorithms(only="glm")) == ["glm"]
+    assert load_algorithms(only="gml").keys() == load_algorithms().keys()

@@ -2,9 +2,9 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ValidationError
@@ -87,11 +87,19 @@ def algorithm(
     return lambda function: Algorithm(name, function, params, version, predict, discloses)
 
 
-def load_algorithms() -> dict[str, Algorithm]:
-    """The installed algorithms by name. A broken package is logged and costs only its own."""
+def load_algorithms(only: str | None = None) -> dict[str, Algorithm]:
+    """The installed algorithms by name. A broken package is logged and costs only its own.
+
+    If `only` can be loaded from an entry point of its name, the others are not imported.
+    """
+    if only and only in (found := _load(entry_points(group=ENTRY_POINT_GROUP, name=only))):
+        return found
+    return _load(entry_points(group=ENTRY_POINT_GROUP))
+
+
+def _load(points: Iterable[EntryPoint]) -> dict[str, Algorithm]:
     found: dict[str, Algorithm] = {}
     # Plait's own come first, so that no other package takes a built-in name.
-    points = entry_points(group=ENTRY_POINT_GROUP)
     for point in sorted(points, key=lambda p: (not p.module.startswith("plait."), p.name)):
         try:
             loaded = point.load()
