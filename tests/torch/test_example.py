@@ -32,13 +32,15 @@ def install(folder):
     shutil.copy(example.__file__, folder)
 
 
+@pytest.mark.timeout(360)
 def test_a_job_that_loses_a_worker_saves_the_same_bytes(redis_url, tmp_path):
     spec = JOB | {"checkpoint_seconds": 0.05}
     with Cluster(tmp_path, redis_url) as cluster:
         install(tmp_path / "packages")
         for _ in range(2):
             cluster.add_worker("local", FOLDER, slots=2, wait=False)
-        cluster.wait_for_workers()
+        # Each imports torch before it registers, which takes long on a busy machine.
+        eventually(lambda: all(worker.id for worker in cluster.workers), "the workers", timeout=180)
         calm = cluster.client.submit(spec)
         result = calm.result()
 
