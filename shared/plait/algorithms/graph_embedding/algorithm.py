@@ -24,7 +24,7 @@ class GraphEmbeddingParams(StrictModel):
         2,
         description="1 places neighbours close, 2 nodes with like neighbours; both joins the two.",
     )
-    dim: int = Field(128, ge=1, le=4096, description="The length of a vector; both halves it.")
+    dim: int = Field(128, ge=1, le=2048, description="The length of a vector; both halves it.")
     negatives: int = Field(5, ge=1, le=100, description="Negative samples for each edge drawn.")
     samples: int | None = Field(
         None,

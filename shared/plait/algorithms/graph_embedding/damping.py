@@ -19,7 +19,8 @@ Floats = NDArray[np.float32]
 
 PARTNERS = 256
 _DIRECTIONS = 4
-_SIGMOID_SLOPE = 0.15
+# About half the mean slope at a sample: a small overshoot costs less than damping it does.
+_SIGMOID_SLOPE = 0.06
 
 
 def factors(own: NDArray[Any], others: NDArray[Any], curvatures: NDArray[Any]) -> Floats:

@@ -30,8 +30,7 @@ def _words(ids: pl.Series) -> pl.Series:
     return ids.clone().scatter(spaced, words)
 
 
-def _vectors(lines: Sequence[Line], start: int, stop: int) -> NDArray[np.float32]:
-    halves = [line.vectors(start, stop) for line in lines]
+def _join(halves: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
     if len(halves) == 1:
         return halves[0]
     # The orders' vectors differ in length, and neither should outweigh the other.
@@ -52,8 +51,9 @@ def export(task: Task, ids: pl.Series, lines: Sequence[Line]) -> None:
         text.write(f"{nodes} {dim}\n".encode())
         header = {"descr": "<f4", "fortran_order": False, "shape": (nodes, dim)}
         np.lib.format.write_array_header_1_0(array, header)
-        for start in range(0, nodes, run):
-            vectors = _vectors(lines, start, start + run)
+        runs = (line.vectors(run) for line in lines)
+        for start, *halves in zip(range(0, nodes, run), *runs, strict=True):
+            vectors = _join(halves)
             array.write(vectors.astype("<f4").tobytes())
             names.write(f"{ids[start : start + run].str.join(chr(10)).item()}\n".encode())
             table = pl.from_numpy(vectors, orient="row").insert_column(

@@ -42,8 +42,8 @@ def _descend(
 ) -> float:
     """Take a step for each sample in turn, and return the sum of their losses before the step.
 
-    The three arrays of indices name rows of `vectors`. A sample's negatives are a window that slides
-    over the shuffled `pool`, so most of them are still in the processor's cache.
+    The three arrays of indices name rows of `vectors`. A sample's negatives are a window that
+    slides over the shuffled `pool`, so most of them are still in the processor's cache.
     """
     samples, dim, count = len(sources), vectors.shape[1], negatives + 1
     u, move = np.empty(dim, np.float32), np.empty(dim, np.float32)

@@ -6,17 +6,21 @@ a partition adjusts both. Order 1 has only inputs.
 """
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
+from plait.algorithms.graph_embedding.balance import balancing
 from plait.algorithms.graph_embedding.damping import PARTNERS, factors, steepest
 from plait.algorithms.graph_embedding.graph import Graph, draw
 from plait.algorithms.graph_embedding.plan import Plan
 from plait.collective import Group
 from plait.parameters import ParameterMatrix
 
-_LEAST = {1: 0.1, 2: 0.0}
+# At order 1 the negatives also push all vectors away from their mean, in whatever direction.
+_BASE_CURVATURE = {1: 0.1, 2: 0.0}
+_SAMPLE_BYTES = 8 << 20
 _DIVERGED = 1e6
 _NEGATIVE_POWER = 0.75
 _PARTITION_BYTES = 16 << 20
@@ -82,13 +86,19 @@ class Line:
             return math.nan
         directions, curvatures = map(np.stack, zip(*map(steepest, partners), strict=True))
         sides = rows % np.uint32(order)
-        scales = factors(own, others, curvatures.take(sides, axis=0) + _LEAST[order])
+        scales = factors(own, others, curvatures.take(sides, axis=0) + _BASE_CURVATURE[order])
         to_deltas(deltas, before, sides, directions, scales)
         del pulled, before
         self.matrix.push_async(rows, deltas)
         self.matrix.clock()
         return loss
 
-    def vectors(self, start: int, stop: int) -> NDArray[np.float32]:
-        """The input vectors of a run of nodes."""
-        return self.matrix.pull(slice(start * self._order, stop * self._order, self._order))
+    def vectors(self, run: int) -> Iterator[NDArray[np.float32]]:
+        """The finished input vectors, for `run` nodes at a time."""
+        (rows, dim), order, transform = self.matrix.shape, self._order, None
+        if order == 2:
+            stride = 2 * -(-rows * dim * 4 // (2 * _SAMPLE_BYTES))
+            transform = balancing(*(self.matrix.pull(slice(side, None, stride)) for side in (0, 1)))
+        for start in range(0, rows, run * order):
+            inputs = self.matrix.pull(slice(start, start + run * order, order))
+            yield inputs if transform is None else inputs @ transform

@@ -13,7 +13,7 @@ _MIN_SAMPLES = 100_000
 _MIN_STEPS = 32
 _GROWTH = 0.95
 # What one task holds for a step: the vectors that it pulls, and the samples' indices.
-_BATCH_BYTES = 32 << 20
+_BATCH_BYTES = 20 << 20
 _ROWS_A_SAMPLE = 2.5
 _LAST_RATE = 1e-4
 
