@@ -151,12 +151,20 @@ def _check_algorithm(spec: JobSpec, sites: list[str], roster: Roster) -> None:
         if not any(site in info.sites for info in versions):
             raise InputError(f"the algorithm {name!r} is not installed at site {site!r}")
     faults = [
-        _faults(name, info.params, spec.params)
+        _try_schema(name, info.params, spec.params)
         for info in versions
         if not sites or set(sites) & set(info.sites)
     ]
     if all(faults):
         raise InputError("; ".join(faults[-1]))
+
+
+def _try_schema(algorithm: str, schema: dict[str, Any], params: dict[str, Any]) -> list[str]:
+    try:
+        return _faults(algorithm, schema, params)
+    except Exception:
+        # A site wrote the schema, which may be anything. Each task checks its params too.
+        return []
 
 
 def _faults(algorithm: str, schema: dict[str, Any], params: dict[str, Any]) -> list[str]:

@@ -1,3 +1,4 @@
+import json
 import socket
 from contextlib import closing
 
@@ -59,3 +60,19 @@ def test_a_bad_database_url_is_refused_without_its_password(tmp_path, url):
     with pytest.raises(InputError, match="database URL") as refusal, closing(Store(tmp_path, url)):
         pass
     assert "hunter" not in str(refusal.value)
+
+
+def test_what_one_site_registers_cannot_break_the_routes_of_others(enrolled):
+    odd = {"name": "descent", "version": "0", "summary": "", "builtin": False}
+    odd["params"] = {"additionalProperties": True, "type": 3}
+    known = {"protocol": 1, "site": "odd", "slots": 1, "version": "1", "policy": "open"}
+
+    def register(host):
+        body = json.dumps(known | {"host": host, "algorithms": [odd]})
+        headers = {"Content-Type": "application/json"}
+        return enrolled.http.put("/v1/workers/odd", content=body, headers=headers).status_code
+
+    assert (register("\ud800"), register("\0")) == (422, 200)
+    assert "\0" in [worker.host for worker in enrolled.client.workers()]
+    enrolled.client.submit({"algorithm": "descent", "tasks": 100}).cancel()
+    enrolled.client.remove_site("odd")

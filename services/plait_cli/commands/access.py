@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from plait_cli.options import DEFAULT_URL, AsJson, Ca, Token, Url, connect
+from plait_cli.options import DEFAULT_URL, AsJson, Ca, Token, Url, connect, flag
 from plait_cli.terminal import say, show, show_json, table
 
 sites_app = typer.Typer()
@@ -108,9 +108,9 @@ def tokens(
 @tokens_app.command("add")
 def add_token(
     name: TokenName,
-    role: Annotated[Role, typer.Option(help="What the token may do.")] = Role.ANALYST,
+    role: Annotated[Role, flag("--role", "What the token may do.")] = Role.ANALYST,
     site: Annotated[
-        str | None, typer.Option(help="With --role site, the site.", metavar="NAME")
+        str | None, flag("--site", "With --role site, the site.", metavar="NAME")
     ] = None,
     url: Url = DEFAULT_URL,
     token: Token = None,

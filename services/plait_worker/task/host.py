@@ -61,7 +61,7 @@ class WorkerHost:
 
     def record(self, kind: str, name: str, document: Mapping[str, Any]) -> None:
         route = f"{self._route}/records/{quote(kind, safe='')}/{quote(name, safe='')}"
-        body = RootModel(dict(document))
+        body = RootModel[dict[str, Any]](dict(document))
         self._reporter.uploaded["records"] += len(body.model_dump_json())
         self._connection.call("PUT", route, body)
 

@@ -5,9 +5,9 @@ every task that a worker should be running, and a worker repeats a report until 
 any call may be lost, or made twice.
 """
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from plait.api.schemas import AlgorithmInfo, Document
 from plait.spec.job import Name
@@ -30,7 +30,19 @@ class TaskId(NamedTuple):
         return f"/v1/tasks/{self.job}/{self.attempt}/{self.rank}"
 
 
-class Registration(Document):
+class _FromWorker(Document):
+    """What one site says is shown to everyone, so it must be fit to be written out again."""
+
+    @model_validator(mode="after")
+    def _check_text(self) -> Self:
+        try:
+            self.model_dump_json()
+        except ValueError:
+            raise ValueError("the document holds text that is not valid Unicode") from None
+        return self
+
+
+class Registration(_FromWorker):
     """Who a worker is. Its policy refuses the installed algorithms that are in `refused`."""
 
     protocol: int
@@ -73,7 +85,7 @@ class Assignments(Document):
     items: list[Assignment]
 
 
-class Start(Document):
+class Start(_FromWorker):
     """What a task found before it began to compute."""
 
     fingerprint: str | None
@@ -123,7 +135,7 @@ class TaskReport(Document):
     outcome: Outcome | None = None
 
 
-class Heartbeat(Document):
+class Heartbeat(_FromWorker):
     """Renews a worker's lease. A draining worker takes no new tasks."""
 
     draining: bool = False
