@@ -21,8 +21,9 @@ x-worker: &worker
   <<: *service
   environment:
     PLAIT_URL: http://coordinator:8470
-    PLAIT_TOKEN_FILE: /run/token/admin-token
-  depends_on: [coordinator]
+    PLAIT_TOKEN_FILE: /run/site/token
+  depends_on:
+    enrol: {condition: service_completed_successfully}
   # Time for tasks to checkpoint and hand over.
   stop_grace_period: 30s
 
@@ -42,13 +43,13 @@ services:
     command:
       - |
         random() { python -c 'import secrets; print(secrets.token_hex(24))'; }
-        test -s /run/token/admin-token || random > /run/token/admin-token
+        test -s /run/admin/token || random > /run/admin/token
         test -s /run/redis/password || random > /run/redis/password
         password=$$(cat /run/redis/password)
         echo "requirepass $$password" > /run/redis/redis.conf
         echo "redis://:$$password@redis:6379" > /run/redis/url
     volumes:
-      - token:/run/token
+      - admin-token:/run/admin
       - redis-password:/run/redis
 
   # Nothing in Redis needs to last, so it writes no file.
@@ -66,16 +67,16 @@ services:
     <<: *service
     command: [coordinator]
     environment:
-      PLAIT_ADMIN_TOKEN_FILE: /run/token/admin-token
+      PLAIT_ADMIN_TOKEN_FILE: /run/admin/token
       PLAIT_REDIS_URL_FILE: /run/redis/url
       PLAIT_LEASE: ${PLAIT_LEASE:-10}
       # For `docker compose exec coordinator plait jobs` and the like.
-      PLAIT_TOKEN_FILE: /run/token/admin-token
+      PLAIT_TOKEN_FILE: /run/admin/token
     ports:
       - "${PLAIT_BIND:-127.0.0.1}:${PLAIT_PORT:-8470}:8470"
     volumes:
       - state:/state
-      - token:/run/token:ro
+      - admin-token:/run/admin:ro
       - redis-password:/run/redis:ro
     healthcheck:
       test:
@@ -90,27 +91,44 @@ services:
       secrets: {condition: service_completed_successfully}
       redis: {condition: service_started}
 
+  # Gives each site a token of its own, so that no worker holds the admin's.
+  enrol:
+    <<: *confined
+    image: ${PLAIT_IMAGE:-plait}
+    user: root
+    entrypoint: [python, /opt/plait/enrol.py]
+    volumes:
+      - admin-token:/run/admin:ro
+      - biscoe-token:/run/sites/biscoe
+      - dream-token:/run/sites/dream
+      - torgersen-token:/run/sites/torgersen
+      - local-token:/run/sites/local
+    depends_on: [coordinator]
+
   # Each island sees its own file alone, under the default policy, `guarded`.
   biscoe:
     <<: *worker
     command: [worker, --site, biscoe]
     volumes:
       - ./examples/penguins/biscoe.csv:/data/biscoe.csv:ro
-      - token:/run/token:ro
+      - biscoe-token:/run/site:ro
+      - audit:/state
 
   dream:
     <<: *worker
     command: [worker, --site, dream]
     volumes:
       - ./examples/penguins/dream.csv:/data/dream.csv:ro
-      - token:/run/token:ro
+      - dream-token:/run/site:ro
+      - audit:/state
 
   torgersen:
     <<: *worker
     command: [worker, --site, torgersen]
     volumes:
       - ./examples/penguins/torgersen.csv:/data/torgersen.csv:ro
-      - token:/run/token:ro
+      - torgersen-token:/run/site:ro
+      - audit:/state
 
   # Your own files. `--scale local=4` gives the site four workers.
   local:
@@ -118,9 +136,15 @@ services:
     command: [worker, --site, local, --policy, open]
     volumes:
       - ${PLAIT_DATA:-./data}:/data:ro
-      - token:/run/token:ro
+      - local-token:/run/site:ro
+      - audit:/state
 
 volumes:
-  redis-password:
   state:
-  token:
+  audit:
+  redis-password:
+  admin-token:
+  biscoe-token:
+  dream-token:
+  torgersen-token:
+  local-token:

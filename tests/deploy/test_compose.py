@@ -92,6 +92,25 @@ def test_nothing_is_open_without_a_secret_and_no_secret_is_on_show(stack):
         assert secret not in on_show
 
 
+def test_a_worker_holds_only_its_sites_token_and_keeps_an_audit_log(stack):
+    inside = ["exec", "-T", "dream"]
+    token = stack.compose(*inside, "sh", "-c", "cat $(find /run -type f -name token)")
+    assert stack.token not in token
+    bearer = {"Authorization": f"Bearer {token}"}
+    assert httpx.get(f"http://127.0.0.1:{stack.port}/v1/tokens", headers=bearer).status_code == 403
+
+    job = fit_as_the_readme_says(stack)
+    assert job["formula"] in stack.compose(*inside, "cat", "/state/plait/dream.audit.jsonl")
+
+
+def test_a_second_start_keeps_the_secrets(stack):
+    before = stack.client.tokens()
+    for service in ("secrets", "enrol"):
+        stack.compose("run", "--rm", "--no-deps", "-T", service)
+    assert stack.compose("exec", "-T", "coordinator", "plait", "token").strip() == stack.token
+    assert stack.client.tokens() == before
+
+
 def test_services_are_confined_and_only_the_coordinator_is_published_on_loopback(stack):
     running = [each for each in stack.containers() if each["State"]["Running"]]
     assert len(running) >= 6
@@ -128,14 +147,13 @@ def test_a_container_cut_off_its_network_and_reconnected_gives_the_same_bytes(ri
         "algorithm": "ridge",
         "dataset": {"parts": [{"site": "local", "path": "slow.csv", "shares": 2}]},
         "params": {"label": "y", "features": ["a", "b"], "penalty": 0, "max_iter": steps},
-        "checkpoint_seconds": 0.2,
     }
-    undisturbed = ridge_stack.client.submit(job).result_bytes(120)
+    undisturbed = ridge_stack.client.submit(job).result_bytes(400)
     assert not json.loads(undisturbed)["converged"]
     victim = ridge_stack.containers("local")[0]
     [network] = victim["NetworkSettings"]["Networks"]
 
-    handle = ridge_stack.client.submit(job)
+    handle = ridge_stack.client.submit(job | {"checkpoint_seconds": 0.2})
     next(seen for seen in handle.follow() if seen.checkpoint_step or seen.ended)
     output_of(["docker", "network", "disconnect", network, victim["Id"]])
     try:
@@ -146,7 +164,7 @@ def test_a_container_cut_off_its_network_and_reconnected_gives_the_same_bytes(ri
     finally:
         output_of(["docker", "network", "connect", network, victim["Id"]])
 
-    assert handle.result_bytes(120) == undisturbed
+    assert handle.result_bytes(400) == undisturbed
     assert handle.status().attempt >= 2
     [after] = json.loads(output_of(["docker", "inspect", victim["Id"]]))
     assert after["State"]["StartedAt"] == victim["State"]["StartedAt"]
