@@ -22,7 +22,8 @@ REPEATS = 3
 
 def _recovery_seconds(cluster: Cluster, fault: str) -> float:
     while sum(worker.alive for worker in cluster.workers) < 3:
-        cluster.add_worker("site", slots=1)
+        cluster.add_worker("site", slots=1, wait=False)
+    cluster.wait_for_workers()
     folder = Path(mkdtemp(dir=cluster.folder))
     restored, stepping = Gate(folder, 0, "restoring"), Gate(folder, 0, "step")
     stepping.open()

@@ -4,6 +4,7 @@ Growth is that of the resident size over the second half of each run.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
@@ -88,4 +89,6 @@ def figures() -> Iterator[Figure]:
         yield from _long_job(cluster, services)
         yield from _short_jobs(cluster, services)
         yield from _crowd(cluster)
+        with suppress(AssertionError):  # The last job's keys go just after it has ended.
+            eventually(lambda: server.dbsize() == 0, timeout=5)
         yield Figure("keys in Redis after all that", server.dbsize(), "keys", at_most=0)
