@@ -125,8 +125,11 @@ def test_no_marker_leaves_a_guarded_site(watched, algorithm):
     sound = [watched.submit(algorithm, params | extra, "long.csv") for params in passing]
     failing = [watched.submit(algorithm, params | extra) for params in refused]
     params = (passing + refused)[0] | extra
+    # A word among numbers is a finding of `inspect`, and an error to the others.
+    (sound if algorithm == "inspect" else failing).append(
+        watched.submit(algorithm, params, "word.csv")
+    )
     failing += [
-        watched.submit(algorithm, params, "word.csv"),
         watched.submit(algorithm, params, "ragged.csv"),
         watched.submit(algorithm, params, "quote.csv"),
         watched.submit(algorithm, params, "few.csv"),
