@@ -38,6 +38,8 @@ def read(folder, content, *, shares=1, weighted=True, policy=OPEN, **options):
         ("# Nodes: 3\r\n# From\tTo\r\n1\t2\r\n% more\r\n2\t03\r\n", PLAIN),
         ("\ufeffsource,target\n1,2\n2, 03\n", PLAIN),
         ("paper cites\n1 2\n2 03\n", PLAIN),
+        ("From Node\tTo Node\n1\t2\n2\t03\n", PLAIN),
+        ("the hub\t1\n1\t2\n2\t03\n", [("the hub", "1", 1), *PLAIN]),
         ("1 2 {}\n2 03 {}\n", PLAIN),
         ("1,2,{}\n2,03,{}\n", PLAIN),
         ("1 2 # the first\n2 03\n", PLAIN),

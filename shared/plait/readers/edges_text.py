@@ -69,7 +69,9 @@ def _detect_separator(lines: list[str]) -> str:
     """A space stands for any run of spaces and tabs."""
     body = lines[1:] or lines
     if all(len(fields := line.split()) > 1 and _are_numbers(fields) for line in body):
-        return " "
+        # Only the first line can have a field with a space, and then it shows which tabs separate.
+        has_spaced_name = any(" " in line for line in lines[:1] if not _are_numbers(line.split()))
+        return "\t" if has_spaced_name and all("\t" in line for line in lines) else " "
     # A line of one word is a fault under any separator, and must not sway the choice.
     telling = [line for line in lines if re.search(r"[ \t;,|]", line)]
     return next((mark for mark in "\t;,|" if all(mark in line for line in telling)), None) or next(
