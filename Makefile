@@ -11,7 +11,7 @@ COMPILE := $(UV) pip compile -q pyproject.toml --universal --python-version 3.11
 # Without cached bytecode every process compiles Plait anew, and a cluster is many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-slow test-torch test-all lint bench chaos pins setup setup-torch
+.PHONY: help demo test test-slow test-servers test-torch test-all lint bench chaos pins setup setup-torch
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -25,10 +25,17 @@ test: setup ## Run the everyday tests
 test-slow: setup $(if $(MICROMAMBA),.venv-kube/bin/kubectl) ## Run those that build images or start many servers
 	$(PYTEST) -m slow $(ARGS)
 
+ON_SERVERS := tests/collective tests/plait_coordinator/test_jobs.py
+test-servers: setup ## Run the collective and job tests on a Redis Cluster, PostgreSQL, Valkey and TLS
+	PLAIT_TEST_REDIS=cluster PLAIT_TEST_DATABASE=postgres $(PYTEST) $(ON_SERVERS) \
+		tests/plait_coordinator/test_data.py tests/plait_coordinator/test_refusals.py $(ARGS)
+	PLAIT_TEST_REDIS=valkey $(PYTEST) $(ON_SERVERS) $(ARGS)
+	PLAIT_TEST_REDIS=tls $(PYTEST) $(ON_SERVERS) $(ARGS)
+
 test-torch: setup-torch ## Run those that need PyTorch
 	.venv-torch/bin/pytest tests/torch $(ARGS)
 
-test-all: test test-slow test-torch ## Run every test
+test-all: test test-slow test-servers test-torch ## Run every test
 
 lint: setup setup-torch ## Check style, types and the direction of imports
 	.venv/bin/ruff check

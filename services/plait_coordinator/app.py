@@ -11,6 +11,7 @@ from plait_coordinator.gate import Gate
 from plait_coordinator.problems import MEDIA_TYPE, handle_errors
 from plait_coordinator.routes import (
     credentials,
+    dashboard,
     datasets,
     embeddings,
     files,
@@ -47,4 +48,5 @@ def create_app(coordinator: Coordinator) -> FastAPI:
     for routes in _GUARDED:
         app.include_router(routes.router, prefix="/v1", dependencies=[Depends(identify)])
     app.include_router(probes.router)
+    app.include_router(dashboard.router)
     return app

@@ -1,15 +1,17 @@
-"""The coordinator's parts, and the two loops that run beside its routes."""
+"""The coordinator's parts, and the loops that run beside its routes."""
 
 import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 
 from plait_coordinator.changes import WORKERS, Changes
 from plait_coordinator.dispatcher import Dispatcher
 from plait_coordinator.lifecycle.events import Ticked, Woke, WorkerGone
 from plait_coordinator.redis_watch import RedisWatch
+from plait_coordinator.retention import remove_old_jobs
 from plait_coordinator.roster import Roster
 from plait_coordinator.settings import Settings, admin_token
 from plait_coordinator.store import Store
@@ -33,7 +35,10 @@ class Coordinator:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        loops = [asyncio.create_task(self._repeat(turn)) for turn in (self._tick, self._watch)]
+        turns: list[Callable[[], Awaitable[None]]] = [self._tick, self._watch]
+        if self.settings.keep_days is not None:
+            turns.append(partial(remove_old_jobs, self.store, self.settings.keep_days))
+        loops = [asyncio.create_task(self._repeat(turn)) for turn in turns]
         try:
             yield
         finally:

@@ -17,6 +17,7 @@ from plait_coordinator.changes import Changes
 from plait_coordinator.lifecycle import events
 from plait_coordinator.lifecycle.rules import advance
 from plait_coordinator.lifecycle.state import JobState
+from plait_coordinator.metrics import Metrics
 from plait_coordinator.placement import Demand, place
 from plait_coordinator.redis_watch import RedisWatch
 from plait_coordinator.roster import Roster
@@ -39,6 +40,7 @@ class Dispatcher:
         self._roster = roster
         self._redis = redis
         self._changes = changes
+        self.metrics = Metrics()
         self.live = {job.id: job for job in store.jobs.live()}
         self.waiting: dict[str, list[Awaited]] = {}
         self.tell_all(events.Woke())
@@ -66,6 +68,7 @@ class Dispatcher:
         state, commands = advance(job.state, event, now, self._roster.lease)
         changed = job._replace(state=state)
         if not commands and (isinstance(event, _FLEETING) or state == job.state):
+            self.metrics.count(job.state, state)
             self.live[job_id] = changed
             return
         with self._store.transaction():
@@ -121,6 +124,7 @@ class Dispatcher:
                     yield task.worker, TaskId(job.id, job.state.attempt, rank)
 
     def _publish(self, job: StoredJob, commands: list[events.Command]) -> None:
+        self.metrics.count(self.live.get(job.id, job).state, job.state)
         if job.state.ended:
             del self.live[job.id]
         else:
@@ -129,7 +133,8 @@ class Dispatcher:
             if isinstance(command, events.ClearGroup):
                 self._redis.clear(job.id, command.attempt)
             elif isinstance(command, events.Note):
-                log.info("job %s: %s", job.id, command.message, extra={"job": job.id})
+                about = {"job": job.id, "attempt": job.state.attempt or None, "rank": command.rank}
+                log.info("job %s: %s", job.id, command.message, extra=about)
         self._changes.announce(job.id, *{task.worker for task in job.state.tasks if task.worker})
 
     def _settle_dataset(self, job: StoredJob) -> None:

@@ -34,6 +34,7 @@ class Settings:
     ca: Path | None = None
     task_users: Literal["auto", "required", "off"] = "auto"
     max_upload: int = MAX_UPLOAD_MIB
+    keep_days: float | None = None
 
     def __post_init__(self) -> None:
         if not 0.1 <= self.lease <= 3600:
@@ -44,6 +45,8 @@ class Settings:
             raise InputError("TLS needs both a certificate and its key")
         if self.max_upload < 1:
             raise InputError(f"the upload limit must be at least 1 MiB, not {self.max_upload}")
+        if self.keep_days is not None and not self.keep_days > 0:
+            raise InputError(f"jobs must be kept for more than 0 days, not {self.keep_days:g}")
         check_url(self.redis_url)
         if self.public_redis_url:
             check_url(self.public_redis_url, "the public Redis URL")

@@ -24,6 +24,7 @@ OPEN = TOKEN | STRANGERS
 TASK = "/v1/tasks/{job}/{attempt}/{rank}"
 WHO_MAY = {
     **dict.fromkeys(["GET /healthz", "GET /readyz", "GET /openapi.json", "GET /docs"], OPEN),
+    **dict.fromkeys(["GET /metrics", "GET /", "GET /dashboard/{name}"], OPEN),
     "GET /v1/status": TOKEN,
     "GET /v1/sites": READ,
     "POST /v1/sites": ADMIN,
@@ -42,6 +43,7 @@ WHO_MAY = {
     "GET /v1/jobs/{id}/manifest": READ,
     "GET /v1/jobs/{id}/events": READ,
     "GET /v1/jobs/{id}/logs": READ,
+    "GET /v1/jobs/{id}/curves": READ,
     "GET /v1/jobs/{id}/artifacts": READ,
     "GET /v1/jobs/{id}/artifacts/{name}": READ,
     "GET /v1/jobs/{id}/matrices": READ,

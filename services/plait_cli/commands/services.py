@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from plait_cli.logs import LogLevel, start_logging
+from plait_cli.logs import LogFormat, LogLevel, start_logging
 from plait_cli.options import DEFAULT_LEASE, DEFAULT_PORT, DEFAULT_URL, Ca, Url, flag
 from plait_cli.terminal import say, show
 from plait_coordinator.settings import MAX_UPLOAD_MIB
@@ -24,6 +24,7 @@ Lease = Annotated[
     flag("--lease", "How long a worker may be silent.", metavar="SECONDS", min=0.1, max=3600),
 ]
 Level = Annotated[LogLevel, flag("--log-level", "The least that is logged.", case_sensitive=False)]
+Format = Annotated[LogFormat, flag("--log-format", "How log lines are written.")]
 Policy = Annotated[str, flag("--policy", "open, guarded or a policy file.", metavar="POLICY")]
 Port = Annotated[int, flag("--port", "0 takes a free one.", metavar="PORT", min=0, max=65535)]
 Slots = Annotated[
@@ -103,7 +104,11 @@ def coordinator(
     max_upload: Annotated[
         int, flag("--max-upload", "The largest file or checkpoint.", metavar="MIB", min=1)
     ] = MAX_UPLOAD_MIB,
+    keep_days: Annotated[
+        float | None, flag("--keep-days", "Remove a job this long after its end.", metavar="DAYS")
+    ] = None,
     log_level: Level = LogLevel.INFO,
+    log_format: Format = LogFormat.TEXT,
 ) -> None:
     """Run the coordinator, which takes jobs and hands out their tasks."""
     if (tls_cert is None) != (tls_key is None):
@@ -111,7 +116,7 @@ def coordinator(
     from plait_coordinator.server import serve
     from plait_coordinator.settings import Settings
 
-    start_logging("coordinator", log_level)
+    start_logging("coordinator", log_level, log_format)
     settings = Settings(
         state=state,
         redis_url=redis_url,
@@ -127,6 +132,7 @@ def coordinator(
         ca=ca,
         task_users=task_users.value,
         max_upload=max_upload,
+        keep_days=keep_days,
     )
     serve(settings)
 
@@ -158,13 +164,14 @@ def worker(
         ),
     ] = None,
     log_level: Level = LogLevel.INFO,
+    log_format: Format = LogFormat.TEXT,
 ) -> None:
     """Run a worker, which runs tasks on a site's data."""
     from plait_cli.local import cpu_count
     from plait_worker.service import serve
     from plait_worker.settings import Settings
 
-    start_logging(f"worker {site}", log_level)
+    start_logging(f"worker {site}", log_level, log_format)
     settings = Settings(
         url=url,
         token=token,

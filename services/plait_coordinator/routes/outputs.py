@@ -5,8 +5,9 @@ from typing import Any
 from fastapi import APIRouter, HTTPException
 from fastapi.responses import FileResponse
 
-from plait.api.schemas import Artifact, Event, LogLine, Manifest, Page
+from plait.api.schemas import Artifact, Curve, Event, LogLine, Manifest, Page
 from plait.spec.strict import suggest
+from plait_coordinator.curves import curves
 from plait_coordinator.documents import manifest
 from plait_coordinator.routes.callers import READS
 from plait_coordinator.routes.context import Cursor, Hub, Limit, cut, find_job
@@ -47,6 +48,13 @@ async def list_logs(hub: Hub, id: str, limit: Limit = 1000, cursor: Cursor = Non
     lines = hub.store.journal.logs(find_job(hub, id).id, limit + 1, cursor)
     items, after = cut(lines, limit, lambda line: line.id)
     return Page(items=items, next=after)
+
+
+@router.get("/curves")
+async def list_curves(hub: Hub, id: str) -> Page[Curve]:
+    """The history of each metric that rank 0 reports, at a sample of the steps."""
+    latest = find_job(hub, id).state.tasks[0].progress
+    return Page(items=curves(hub.store.journal, id, latest))
 
 
 @router.get("/artifacts")

@@ -2,6 +2,7 @@
 
 import sqlalchemy as sa
 from fastapi import APIRouter, HTTPException
+from fastapi.responses import PlainTextResponse
 
 from plait.api.schemas import Health
 from plait_coordinator.routes.context import Hub
@@ -13,6 +14,14 @@ router = APIRouter(tags=["probes"])
 async def alive() -> Health:
     """The process answers."""
     return Health()
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(hub: Hub) -> PlainTextResponse:
+    """Totals over jobs and workers, for Prometheus."""
+    live = (job.state for job in hub.dispatcher.live.values())
+    text = hub.dispatcher.metrics.render(live, hub.roster.describe({}))
+    return PlainTextResponse(text, media_type="text/plain; version=0.0.4")
 
 
 @router.get("/readyz")

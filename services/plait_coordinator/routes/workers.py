@@ -11,6 +11,7 @@ from fastapi import APIRouter, HTTPException, Query, Request
 from plait.api.schemas import AlgorithmInfo, Page, Worker
 from plait.api.work import PROTOCOL, Assignments, Heartbeat, Lease, Registration, TaskReport
 from plait.spec.job import Name
+from plait_coordinator import curves
 from plait_coordinator.changes import WORKERS
 from plait_coordinator.coordinator import Coordinator
 from plait_coordinator.documents import assignment
@@ -128,6 +129,8 @@ def _take_report(hub: Coordinator, worker: str, site: str, report: TaskReport) -
     if report.logs:
         hub.store.journal.add_logs(report.task, site, report.logs)
     hub.dispatcher.tell(job_id, Progressed(attempt, rank, report.progress))
+    if rank == 0 and job.state.is_live(attempt, rank):
+        curves.sample(hub.store.journal, job_id, report.progress)
     if (outcome := report.outcome) is None:
         return
     if attempt < job.state.attempt or job.state.state != "running":

@@ -89,6 +89,10 @@ class Jobs:
         query = jobs.select().where(jobs.c.state.not_in(FINAL_STATES))
         return self._load(query.order_by(jobs.c.number))
 
+    def oldest(self, limit: int, after: int) -> list[StoredJob]:
+        query = jobs.select().where(jobs.c.number > after)
+        return self._load(query.order_by(jobs.c.number).limit(limit))
+
     def newest(self, limit: int, before: int | None, state: State | None) -> list[StoredJob]:
         query = jobs.select().order_by(jobs.c.number.desc()).limit(limit)
         if before is not None:

@@ -94,6 +94,8 @@ class Reporter:
             step=self._step,
             activity=activity,
             bytes_sent=bytes_sent,
+            collective_seconds=group.channels.collective_seconds if group else 0.0,
+            tail_lag=max(group.channels.tail_lags.copy().values(), default=0) if group else 0,
             metrics={clean(name): n if math.isfinite(n) else None for name, n in metrics},
             waiting_for=tuple(group.waiting_for) if group and is_still else (),
         )

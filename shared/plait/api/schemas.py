@@ -111,6 +111,14 @@ class Event(Document):
     site: str | None
 
 
+class Curve(Document):
+    """One metric's values at some of a job's steps."""
+
+    name: str
+    steps: list[int]
+    values: list[float]
+
+
 class LogLine(Document):
     """A line that a task logged."""
 

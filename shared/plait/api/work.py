@@ -100,6 +100,8 @@ class Progress(Document):
     bytes_sent: int = 0
     metrics: dict[str, int | float | None] = Field(default_factory=dict)
     waiting_for: tuple[int, ...] = ()
+    collective_seconds: float = Field(default=0.0, ge=0, lt=1e12)
+    tail_lag: int = Field(default=0, ge=0, lt=2**63)
 
 
 class Outcome(Document):

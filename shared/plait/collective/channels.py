@@ -21,6 +21,8 @@ class Channels:
         self.membership = membership
         self.record: Callable[[str, str, Mapping[str, Any]], None] = lambda *_: None
         """Keeps a document of some kind and name with the job, if the group is a job's."""
+        self.collective_seconds = 0.0
+        self.tail_lags: dict[str, int] = {}
         self._writers: dict[str, StreamWriter] = {}
         self._watches: list[Watch] = []
         self._resources = ExitStack()

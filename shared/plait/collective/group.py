@@ -3,6 +3,7 @@
 import math
 import operator
 import threading
+import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from types import TracebackType
@@ -161,7 +162,7 @@ class Group:
             self.channels.check()
             # A refused call counts too, or this rank's next would pair with the others' last.
             self._rounds.call += 1
-            checked = check()
+            checked, began = check(), time.perf_counter()
             try:
                 return run(checked)
             except MismatchError:
@@ -169,6 +170,8 @@ class Group:
             except BaseException as error:
                 self.channels.fail(error)
                 raise
+            finally:
+                self.channels.collective_seconds += time.perf_counter() - began
 
     def close(self) -> None:
         """Leave the group, without waiting for the others."""

@@ -130,6 +130,7 @@ class Tail:
                     f"rank {self._group.rank} has finished, or is no producer of tail {self.name!r}"
                 )
             self._producer.put(update)
+            self._group.channels.tail_lags[self.name] = max(self._producer.lags.values(), default=0)
 
     def drain_into(self, target: Floats) -> int:
         """Add all that was put before and is not yet drained. Returns how many puts that was.

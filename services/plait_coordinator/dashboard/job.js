@@ -1,0 +1,108 @@
+// One job's page.
+
+import { call, download, get, list } from "./api.js";
+import { curve, forest, rectangles, timeline } from "./charts.js";
+import { badge, facts, html, json, link, notice, section, table } from "./dom.js";
+import { bytes, clock, date, number, runTime } from "./format.js";
+
+const LOG_LINES = 500;
+
+function heading(job, route) {
+  const cancel = () => confirm("Cancel this job?") && call(`${route}/cancel`, "POST");
+  const button = !job.ended_at && html("button", { type: "button", onclick: cancel }, "Cancel");
+  return html("h1", {}, job.name ?? job.algorithm, badge(job.state), button);
+}
+
+function overview(job) {
+  const figures = facts({
+    Job: job.id,
+    Algorithm: job.algorithm,
+    Submitted: date(job.created_at),
+    "Run time": runTime(job),
+    Attempt: job.attempt,
+    Step: number(job.step),
+    Checkpoint: job.checkpoint_step,
+    Sent: bytes(job.metrics.bytes_sent),
+    Resumes: job.resumed_from && link("jobs", job.resumed_from),
+  });
+  const { error } = job;
+  return section(null, figures,
+    error && notice("failed", error.site != null && `Rank ${error.rank} at ${error.site}: `, error.message, error.traceback && html("pre", {}, error.traceback)),
+    job.waiting_for.map((awaited) => notice("queued", `Waiting: ${awaited.reason}`)),
+    job.warnings.map((warning) => notice("warning", warning)),
+  );
+}
+
+function outcome(result) {
+  const isRegression = Array.isArray(result.terms) && result.terms.every((term) => term?.term);
+  const numbers = Object.entries(result).filter(([name, value]) =>
+    typeof value === "number" && (!isRegression || ["n", "deviance", "aic"].includes(name)));
+  return section(isRegression ? result.formula : "Result",
+    isRegression && forest(result),
+    Array.isArray(result.warnings) && result.warnings.map((warning) => notice("warning", warning)),
+    facts(Object.fromEntries(numbers.map(([name, value]) => [name, number(value, 6)]))),
+    json("The result document", result),
+  );
+}
+
+function downloads(route, job, artifacts) {
+  const files = [
+    ...(job.state === "succeeded" ? [{ name: "result.json", path: "result" }] : []),
+    { name: "manifest.json", path: "manifest" },
+    ...artifacts.map((file) => ({ ...file, path: `artifacts/${encodeURIComponent(file.name)}` })),
+  ];
+  const button = ({ name, path, size }) =>
+    html("button", { type: "button", onclick: () => download(`${route}/${path}`, name) }, name, size != null && ` (${bytes(size)})`);
+  return section("Downloads", files.map((file) => [button(file), " "]));
+}
+
+function partitions(matrix) {
+  const label = (key) => `${key.id}: rank ${key.rank} at ${key.site}`;
+  const title = `Matrix ${matrix.name}: ${matrix.shape.join(" × ")} in ${matrix.partitions.length} partitions`;
+  return section(title, rectangles(matrix.shape, matrix.partitions, label));
+}
+
+export function jobPage(id) {
+  const route = `jobs/${encodeURIComponent(id)}`;
+  const [events, logs] = [[], []];
+  let finalPage = null;
+  return async () => {
+    if (finalPage) return finalPage();
+    const job = await get(route);
+    const [manifest, curves, artifacts, matrices, result] = await Promise.all([
+      get(`${route}/manifest`),
+      list(`${route}/curves`),
+      list(`${route}/artifacts`),
+      list(`${route}/matrices`),
+      job.state === "succeeded" && get(`${route}/result`),
+      list(`${route}/events`, events),
+      list(`${route}/logs`, logs),
+    ]);
+    logs.splice(0, logs.length - LOG_LINES);
+    const page = () => [
+      heading(job, route),
+      overview(job),
+      result && outcome(result),
+      curves.length > 0 && section("Metrics", html("div", { class: "curves" }, curves.map(curve))),
+      section("Attempts",
+        manifest.attempts.length > 0 && timeline(job, manifest.attempts, events),
+        table(events, [["Time", (event) => clock(event.time)], ["Event", (event) => badge(event.kind)], ["", (event) => event.message]]),
+      ),
+      section("Tasks", table(job.tasks, [
+        ["Rank", (task) => task.rank],
+        ["Site", (task) => task.site],
+        ["Part", (task) => task.path],
+        ["Worker", (task) => task.worker],
+        ["State", (task) => badge(task.state)],
+        ["Step", (task) => number(task.step), true],
+        ["Sent", (task) => bytes(task.bytes_sent), true],
+      ])),
+      matrices.map(partitions),
+      logs.length > 0 && section("Log", html("pre", {}, logs.map((line) => `${clock(line.time)} ${line.site}/${line.rank} ${line.level} ${line.message}\n`))),
+      downloads(route, job, artifacts),
+      section(null, json("The job as it was submitted", job.spec)),
+    ];
+    if (job.ended_at) finalPage = page;
+    return page();
+  };
+}

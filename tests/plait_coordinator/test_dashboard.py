@@ -1,0 +1,130 @@
+"""The dashboard in headless Chromium. With PLAIT_SCREENSHOTS=DIR its pages are saved there."""
+
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.cluster import eventually
+
+pytestmark = pytest.mark.slow
+expect.set_options(timeout=30_000)
+
+MARKUP = '<img src=x onerror="alert(1)"><b>bold</b>'
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium")
+    assert chromium, "these tests need chromium on PATH"
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=chromium) as browser,
+    ):
+        yield browser
+
+
+def sign_in(page, token):
+    page.get_by_label("Token").fill(token)
+    page.get_by_role("button", name="Sign in").click()
+
+
+@pytest.fixture
+def page(browser, cluster):
+    """Signed in. It must raise no error and ask nothing of any other server."""
+    faults, requests = [], []
+    with browser.new_page(viewport={"width": 1140, "height": 760}) as page:
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(cluster.url)
+        sign_in(page, cluster.token)
+        expect(page.get_by_role("heading", name="Jobs")).to_be_visible()
+        yield page
+    assert faults == []
+    assert all(url.removeprefix("blob:").startswith(cluster.url) for url in requests)
+
+
+def keep(page, name):
+    if folder := os.environ.get("PLAIT_SCREENSHOTS"):
+        page.screenshot(path=Path(folder, f"{name}.png"), full_page=True)
+
+
+def test_a_regression_shows_its_forest_plot_and_gives_its_files(page, cluster, study):
+    job = cluster.client.submit(study | {"name": "two sites"})
+    slope = job.result()["terms"][1]
+    page.get_by_role("link", name="two sites").click()
+    row = page.get_by_role("row").filter(has=page.get_by_role("img", name="x", exact=True))
+    expect(row).to_contain_text(f"{slope['ratio']:.4g}")
+    expect(row.locator("rect.point")).to_have_count(1)
+    with page.expect_download() as download:
+        page.get_by_role("button", name="result.json").click()
+    assert download.value.path().read_bytes() == job.result_bytes()
+    keep(page, "regression")
+
+
+def test_a_running_job_shows_who_is_awaited_its_failure_and_its_curve(page, cluster, tmp_path):
+    gate = tmp_path / "gate"
+    gate.touch()
+    gates = [{"file": str(gate), "rank": 1, "moment": "step", "step": 40}]
+    params = {"steps": 10**6, "pause": 0.03, "gates": gates}
+    spec = {"algorithm": "descent", "tasks": 2, "params": params, "checkpoint_seconds": 0.2}
+    job = cluster.client.submit(spec)
+    page.goto(f"{cluster.url}/#/jobs/{job.id}")
+    expect(page.get_by_text("Waiting:")).to_contain_text("rank 1")
+    eventually(gate.with_suffix(".pid").exists)
+    os.kill(int(gate.with_suffix(".pid").read_text()), signal.SIGKILL)
+
+    timeline = page.get_by_role("img", name="Attempts by rank")
+    expect(timeline.locator(".bar")).to_have_count(4)
+    expect(timeline.locator(".fault")).to_contain_text("rank 1")
+    eventually(lambda: job.status().step > 100)
+    points = page.get_by_role("img", name="norm by step").locator("polyline")
+    eventually(lambda: len(points.get_attribute("points").split()) >= 3)
+    keep(page, "running")
+
+    page.once("dialog", lambda dialog: dialog.accept())
+    page.get_by_role("button", name="Cancel").click()
+    expect(page.locator("h1 .badge")).to_have_text("cancelled")
+    assert job.status().state == "cancelled"
+
+
+def test_names_and_logs_stay_text(page, cluster):
+    params = {"how": "raise", "rank": 0, "text": MARKUP}
+    dataset = {"parts": [{"site": "north", "path": "study.csv"}]}
+    spec = {"algorithm": "misbehave", "name": MARKUP, "dataset": dataset, "params": params}
+    cluster.client.submit(spec).wait()
+    page.get_by_role("link", name=MARKUP).click()
+    expect(page.locator("h1")).to_contain_text(MARKUP)
+    expect(page.locator("section", has_text="INFO").locator("pre")).to_contain_text(MARKUP)
+    expect(page.locator("main img, main b")).to_have_count(0)
+
+
+def test_workers_maps_and_partitions_are_drawn(page, cluster, study):
+    page.get_by_role("link", name="Workers").click()
+    expect(page.get_by_role("heading", level=2)).to_have_text(["north", "south"])
+    keep(page, "workers")
+
+    cluster.client.put_dataset("drawn", study["dataset"])
+    page.get_by_role("link", name="Datasets").click()
+    page.get_by_role("link", name="drawn").click()
+    pieces = page.locator("rect.piece")
+    expect(pieces).to_have_count(2)
+    north, south = (float(piece.get_attribute("height")) for piece in pieces.all())
+    assert north / south == pytest.approx(150 / 90)
+    keep(page, "dataset")
+    cluster.client.delete_dataset("drawn")
+
+    job = cluster.client.submit({"algorithm": "files", "tasks": 3})
+    job.result()
+    page.goto(f"{cluster.url}/#/jobs/{job.id}")
+    expect(page.locator("section", has_text="Matrix weights").locator(".piece")).to_have_count(3)
+
+
+def test_a_wrong_token_is_turned_away(page):
+    page.get_by_role("button", name="Sign out").click()
+    sign_in(page, "plait_guess")
+    expect(page.get_by_role("alert")).to_contain_text("token")
+    expect(page.get_by_label("Token")).to_be_visible()
