@@ -44,7 +44,7 @@ class Embedding:
         return None
 
     def names(self, rows: Collection[int]) -> dict[int, str]:
-        found = {}
+        found: dict[int, str] = {}
         for first, block in self._lines():
             stop = first + block.count(b"\n")
             if inside := [row for row in rows if first <= row < stop]:

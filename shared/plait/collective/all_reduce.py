@@ -37,7 +37,8 @@ def _wire_dtype(dtype: np.dtype[Any], wire: str | None) -> np.dtype[Any]:
         return dtype
     from ml_dtypes import bfloat16
 
-    return np.dtype(bfloat16)
+    narrow: np.dtype[Any] = np.dtype(bfloat16)
+    return narrow
 
 
 def _check_out(out: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:

@@ -47,7 +47,7 @@ class Partition:
         if isinstance(rows, np.ndarray):
             return own[np.isin(own, rows)]
         start, stop, step = rows
-        return own[(own >= start) & (own < stop) & ((own - start) % step == 0)]
+        return np.asarray(own[(own >= start) & (own < stop) & ((own - start) % step == 0)])
 
     def lend(self) -> NDArray[Any]:
         view = self.values.view()

@@ -52,8 +52,8 @@ def draw(
     """
     spots = (np.arange(count) + rng.random(count)) * ((1 - 2.0**-50) / max(count, 1))
     if isinstance(bounds, int):
-        return (spots * bounds).astype(np.intp)
-    return np.searchsorted(bounds, spots * bounds[-1], side="right")
+        return np.asarray(spots * bounds, np.intp)
+    return np.asarray(np.searchsorted(bounds, spots * bounds[-1], side="right"))
 
 
 def _all_ids(group: Group, own: pl.Series) -> pl.Series:

@@ -63,9 +63,10 @@ class Line:
         sources, targets = self._graph.draw_edges(rng, count) * np.uint32(order)
         targets += np.uint32(order - 1)
         # Each draw of a negative serves several samples, which bounds the rows to be pulled.
-        pool = draw(rng, count // 2 + self._negatives, self._noise_bounds) * order + (order - 1)
+        drawn = draw(rng, count // 2 + self._negatives, self._noise_bounds)
+        pool = (drawn * order + (order - 1)).astype(np.uint32)
         rng.shuffle(pool)
-        rows = np.sort(np.concatenate([sources, targets, pool.astype(np.uint32)]))
+        rows = np.sort(np.concatenate([sources, targets, pool]))
         rows = rows[np.concatenate([[True], rows[1:] != rows[:-1]])]
         pulled = self.matrix.pull_async(rows)
         self._slots[rows] = np.arange(len(rows))
