@@ -32,12 +32,6 @@ test-servers: setup ## Run the collective and job tests on a Redis Cluster, Post
 	PLAIT_TEST_REDIS=valkey $(PYTEST) $(ON_SERVERS) $(ARGS)
 	PLAIT_TEST_REDIS=tls $(PYTEST) $(ON_SERVERS) $(ARGS)
 
-test-servers: setup ## Run the job tests on Redis Cluster with PostgreSQL, on Valkey and over TLS
-	PLAIT_TEST_REDIS=cluster PLAIT_TEST_DATABASE=postgres $(PYTEST) $(ARGS) \
-		$(addprefix tests/plait_coordinator/,test_jobs.py test_data.py test_refusals.py)
-	PLAIT_TEST_REDIS=valkey $(PYTEST) $(ARGS) tests/plait_coordinator/test_jobs.py
-	PLAIT_TEST_REDIS=tls $(PYTEST) $(ARGS) tests/plait_coordinator/test_jobs.py
-
 test-torch: setup-torch ## Run those that need PyTorch
 	.venv-torch/bin/pytest tests/torch $(ARGS)
 
