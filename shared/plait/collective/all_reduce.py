@@ -23,8 +23,6 @@ Array = NDArray[Any]
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum}
 # With the data in the opening, a rank reads at most about this much.
 _ONE_HOP_BYTES = 128 << 10
-# Between two ranks one hop moves no more bytes than two, so only memory limits it.
-_ONE_HOP_BYTES_OF_TWO = 1 << 20
 
 
 def result_dtype(dtype: np.dtype[Any], op: str) -> np.dtype[Any]:
@@ -185,18 +183,12 @@ class _Chunked:
         rounds.run(self._count, [Stage(give), Stage(reduce, given), Stage(gather, published)])
 
 
-def _one_hop_limit(size: int) -> float:
-    if size == 1:
-        return math.inf
-    return _ONE_HOP_BYTES_OF_TWO if size == 2 else _ONE_HOP_BYTES // (size - 1)
-
-
 @np.errstate(all="ignore")
 def all_reduce(
     rounds: Rounds, x: Array | None, op: str, out: Array | None, wire: str | None
 ) -> Array | None:
     """Reduce what `prepare` returned."""
-    limit = _one_hop_limit(rounds.size)
+    limit = _ONE_HOP_BYTES // (rounds.size - 1) if rounds.others else math.inf
     head: dict[str, Any] = {} if x is None else {"dtype": x.dtype.str, "shape": list(x.shape)}
     inline: Buffer = b""
     if x is not None and x.nbytes <= limit:

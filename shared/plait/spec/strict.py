@@ -10,7 +10,11 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, or else a few of them."""
     by_lower = {candidate.lower(): candidate for candidate in sorted(known)}
-    if nearest := get_close_matches(name.lower(), by_lower, n=1):
+    # difflib rates two swapped letters no better than a wrong one.
+    shuffled = [candidate for candidate in by_lower if sorted(candidate) == sorted(name.lower())]
+    if nearest := get_close_matches(name.lower(), shuffled, 1) or get_close_matches(
+        name.lower(), by_lower, 1
+    ):
         return f"did you mean {by_lower[nearest[0]]!r}?"
     names = list(by_lower.values())
     return f"known: {', '.join(names[:20]) or 'none'}{', ...' if len(names) > 20 else ''}"
