@@ -1,0 +1,88 @@
+"""Programs written against a release keep working, and what it stored still opens."""
+
+import copy
+import hashlib
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from plait_coordinator.app import create_app
+from tests.promises.store import DESCENT, HERE
+from tests.support.cluster import Cluster
+
+STORED = json.loads((HERE / "openapi.json").read_text())
+WORDING = {"description", "summary", "title", "operationId", "tags", "examples"}
+
+
+def breaks(old, new, place=""):
+    """Where `new` lacks something that `old` had, or asks for something that it did not."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old:
+            if key not in WORDING or place.endswith("/properties"):
+                yield from breaks(old[key], new.get(key), f"{place}/{key}")
+        is_input = place.endswith(("Spec", "ReadOptions"))
+        if is_input and isinstance(wanted := new.get("required"), list):
+            yield from (
+                f"{place} requires {name}" for name in wanted if name not in old.get("required", ())
+            )
+    elif isinstance(old, list) and isinstance(new, list):
+        for item in old:
+            if not any(not any(breaks(item, other, place)) for other in new):
+                yield f"{place} lacks {item}"
+        if place.endswith("/parameters"):
+            known = {parameter["name"] for parameter in old}
+            added = (p["name"] for p in new if p.get("required") and p["name"] not in known)
+            yield from (f"{place} requires {name}" for name in added)
+    elif old != new:
+        yield f"{place} has changed"
+
+
+def api_breaks(new):
+    return [fault for part in ("paths", "components") for fault in breaks(STORED[part], new[part])]
+
+
+def test_the_rest_api_has_all_that_it_had():
+    assert api_breaks(create_app(None).openapi()) == []
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda api: api["paths"].pop("/v1/jobs/{id}/cancel"),
+        lambda api: api["components"]["schemas"]["Job"]["properties"].pop("step"),
+        lambda api: api["components"]["schemas"]["JobSpec"]["required"].append("seed"),
+        lambda api: api["paths"]["/v1/jobs"]["get"]["parameters"].append(
+            {"name": "owner", "required": True}
+        ),
+    ],
+)
+def test_a_break_is_seen(change):
+    change(changed := copy.deepcopy(STORED))
+    assert len(api_breaks(changed)) == 1
+
+
+@pytest.mark.parametrize("stored", sorted(HERE.glob("state-*")), ids=lambda folder: folder.name)
+def test_a_stored_state_folder_opens_whole(stored, tmp_path, redis_url):
+    shutil.copytree(stored / "artifacts", tmp_path / "state/artifacts")
+    with closing(sqlite3.connect(tmp_path / "state/plait.db")) as database:
+        database.executescript((stored / "plait.sql").read_text())
+    with Cluster(tmp_path, redis_url) as cluster:
+        client = cluster.client
+        jobs = {job.name: client.job(job.id) for job in client.jobs()}
+        assert client.dataset("penguins").map["shape"][0] == 168 + 124
+
+        regression = jobs["regression"]
+        digest = hashlib.sha256(regression.result_bytes()).hexdigest()
+        assert regression.manifest()["result_sha256"] == digest
+        assert regression.download("terms.csv", tmp_path).read_text().startswith("term,")
+        intercept, slope, _ = (term["estimate"] for term in regression.result()["terms"])
+        [weight] = regression.predict([{"flipper_length_mm": 200, "sex": "female"}])["predictions"]
+        assert weight == pytest.approx(intercept + 200 * slope)
+
+        cluster.add_worker("north")
+        resumed = jobs["descent"].resume()
+        assert resumed.result() == client.submit(DESCENT).result()
+        assert resumed.manifest()["attempts"][0]["from_step"] > 0
