@@ -18,9 +18,10 @@ export function curve({ name, steps, values }) {
   const [low, high] = [Math.min(...values), Math.max(...values)];
   const x = scale(steps[0], steps.at(-1), 74, 330);
   const y = scale(low, high, 112, 10);
+  const digits = [4, 6, 8].find((count) => number(low, count) !== number(high, count)) ?? 4;
   const points = steps.map((step, at) => `${x(step)},${y(values[at])}`).join(" ");
   const drawing = canvas(340, 134, `${name} by step`,
-    [low, high].map((value) => [line(74, y(value), 330, y(value), "rule"), text(68, y(value) + 4, "end", number(value))]),
+    [low, high].map((value) => [line(74, y(value), 330, y(value), "rule"), text(68, y(value) + 4, "end", number(value, digits))]),
     text(74, 130, "start", `step ${number(steps[0])}`),
     text(330, 130, "end", number(steps.at(-1))),
     svg("polyline", { points, class: "line" }),
