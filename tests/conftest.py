@@ -17,6 +17,13 @@ settings.register_profile(
 settings.load_profile("plait")
 
 
+def pytest_collection_modifyitems(items):
+    """The timeout is there to end a hang, so a slow test gets a longer one."""
+    for item in items:
+        if item.get_closest_marker("slow") and not item.get_closest_marker("timeout"):
+            item.add_marker(pytest.mark.timeout(600))
+
+
 @contextmanager
 def _redis_in_a_container():
     # The reaper is an image of its own, which not every machine can pull.
