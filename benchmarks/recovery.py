@@ -47,6 +47,8 @@ def _recovery_seconds(cluster: Cluster, fault: str) -> float:
     stepping.reached()
     seconds = perf_counter() - start
     job.cancel()
+    if fault != "task":
+        worker.process.wait()  # or the next trial counts it as its spare
     eventually(lambda: not any(w.tasks() for w in cluster.workers if w.alive), "the tasks to end")
     return seconds
 

@@ -18,7 +18,7 @@ from plait.readers.table import Table
 from plait.readers.tally import INFINITE, Tally
 from plait.spec.read import ColumnType, ReadOptions
 
-_BATCH_CELLS = 4 << 20
+_BATCH_CELLS = 2 << 20
 
 
 class Contents:
