@@ -100,9 +100,9 @@ def figures() -> Iterator[Figure]:
             beside, result = timed(cluster, JOB)
             waits = [1000 * wait for wait in crowd.waits]
             assert len(cluster.client.workers()) == WORKERS
+            lost = cluster.coordinator.log.read_text().count("is lost")
         assert result == expected
         assert {job.attempt for job in cluster.client.jobs()} == {1}
-        lost = cluster.coordinator.log.read_text().count("is lost")
     yield Figure(f"workers lost, of {WORKERS}", lost, "workers", at_most=0)
     yield Figure(f"coordinator's load with {WORKERS} idle workers", idle, "% of a core")
     yield Figure("heartbeat during the job, median", median(waits), "ms")
