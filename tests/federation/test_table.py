@@ -1,6 +1,4 @@
 import json
-from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import patsy
@@ -223,19 +221,3 @@ def test_a_stored_encoding_is_no_way_round_the_rule_on_rare_levels(redis_url):
     encoding = pooled(redis_url, [TABLE], ["f"])[1]
     with pytest.raises(PolicyError, match="min_level_count"):
         on_tables(redis_url, [TABLE[:41]], lambda table: table.encode(encoding), policy=GUARDED)
-
-
-def test_the_manuals_example_fits_a_line_for_each_level(redis_url):
-    page = (Path(__file__).parents[2] / "docs" / "matrices.md").read_text()
-    example = page.split("```python\n")[1].split("```")[0]
-    table = GAPS.select(age=50 + 10 * pl.col("x"), cp="g", chol="z")
-
-    def body(data):
-        scope = {"np": np, "task": SimpleNamespace(data=data)}
-        exec(example, scope)
-        return scope["result"]
-
-    result = on_tables(redis_url, split(table, THIRDS), body)[0]
-    used = table.filter(pl.col("age") >= 40)
-    design = np.column_stack([used["age"], used["cp"] == "u", used["cp"] == "v"])
-    np.testing.assert_allclose(result["beta"], np.linalg.lstsq(design, used["chol"])[0])

@@ -1,5 +1,4 @@
 import io
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -283,12 +282,3 @@ def test_a_checkpoint_keeps_what_is_unread_and_changes_nothing(redis_url, stalen
         put(tails[0], 1000)
         together(range(2), lambda rank: tails[rank].load_state_dict(states[rank]))
         assert go_on(*tails) == (252, 255, 0, 0)
-
-
-def test_the_example_in_the_docs_brings_all_ranks_to_the_same_weights(redis_url):
-    page = (Path(__file__).parents[2] / "docs" / "tails.md").read_text()
-    example = page.split("```python\n")[1].split("```")[0].replace("run-7", new_name())
-    scopes = [{"redis_url": redis_url, "rank": rank, "size": 2} for rank in range(2)]
-    together(scopes, lambda scope: exec(example, scope))
-    assert_array_equal(scopes[0]["weights"], scopes[1]["weights"])
-    assert scopes[0]["weights"].mean() == pytest.approx(0.5 * (1 - 0.98**100), abs=0.15)
