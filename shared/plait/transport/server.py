@@ -15,6 +15,8 @@ from plait.errors import TransportError
 
 _START_SECONDS = 30.0
 _PORT_TRIES = 5
+# Its stdin is a pipe from the server's owner, which closes however the owner ends.
+_WATCHDOG = 'read -r _; kill -9 "$1"; command -p rm -rf "$2"'
 
 
 def find_server() -> str:
@@ -37,7 +39,10 @@ def free_port() -> int:
 
 
 class LocalRedis:
-    """A server with a random password and no persistence. `settings` are lines of its config."""
+    """A server with a random password and no persistence. `settings` are lines of its config.
+
+    It ends with the process that started it, even if that is killed.
+    """
 
     def __init__(
         self, *settings: str, server: str | None = None, password: str | None = None
@@ -46,6 +51,7 @@ class LocalRedis:
         self._settings = settings
         self.password = password or secrets.token_hex(16)
         self._process: subprocess.Popen[bytes] | None = None
+        self._watchdog: subprocess.Popen[bytes] | None = None
         self._folder: Path | None = None
         self.port = 0
 
@@ -85,6 +91,13 @@ class LocalRedis:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,  # Ctrl-C reaches the owner, who stops things in order
             )
+        self._watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHDOG, "plait-redis-watchdog", str(self.pid), self._folder],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
         deadline = time.monotonic() + _START_SECONDS
         while self._process.poll() is None and time.monotonic() < deadline:
             if b"ready to accept connections" in log.read_bytes().lower():
@@ -94,9 +107,9 @@ class LocalRedis:
         return f"{self._server} did not start: {log.read_text(errors='replace')[-500:]}"
 
     def kill(self) -> None:
-        if self._process is not None:
-            self._process.kill()
-            self._process.wait()
+        for process in filter(None, (self._watchdog, self._process)):
+            with process:
+                process.kill()
 
     def restart(self) -> None:
         """Start again, empty, at the same URL."""
