@@ -4,6 +4,7 @@ A child has a session of its own, so Ctrl-C reaches only the command, which then
 in order. If the command is killed outright, its children see that and clear up in its place.
 """
 
+import gc
 import multiprocessing
 import os
 import shutil
@@ -48,7 +49,6 @@ class Surroundings:
     """What all the children share. Their temporary files go in `scratch`."""
 
     scratch: Path
-    redis_pid: int
     log_level: LogLevel
 
 
@@ -107,8 +107,15 @@ def _main(name: str, serve: Serve, news: Connection, surroundings: Surroundings)
     tempfile.tempdir = os.environ["TMPDIR"] = str(surroundings.scratch)
     start_logging(name, surroundings.log_level)
     threading.Thread(target=_stop_with_parent, args=(surroundings,), daemon=True).start()
+
+    def on_ready(*_: object) -> None:
+        gc.freeze()
+        gc.enable()
+        news.send_bytes(b"")
+
+    gc.disable()  # Starting is importing, which makes many objects and next to no garbage.
     try:
-        serve(lambda *_: news.send_bytes(b""))
+        serve(on_ready)
     except (PlaitError, OSError) as error:
         with suppress(OSError):
             news.send_bytes((str(error) or repr(error)).encode(errors="replace"))
@@ -118,7 +125,5 @@ def _stop_with_parent(surroundings: Surroundings) -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()
-    with suppress(ProcessLookupError):
-        os.kill(surroundings.redis_pid, signal.SIGKILL)
     shutil.rmtree(surroundings.scratch, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)

@@ -1,7 +1,8 @@
 """A whole cluster on this machine: Redis, a coordinator and one worker a site.
 
 The coordinator's port is bound before anything starts. So all the services can load at the same
-time, and a worker that is ready first waits in the socket's backlog.
+time, and a worker that is ready first waits in the socket's backlog. The numeric libraries take
+longest, so they begin first, and are loaded once for all the sites.
 """
 
 import os
@@ -20,6 +21,7 @@ from plait.errors import InputError
 from plait_cli.child import STOP_SIGNALS, Child, Serve, Surroundings, next_news, undisturbed
 from plait_cli.logs import LogLevel
 from plait_coordinator.settings import Settings, admin_token
+from plait_worker.settings import cpu_count
 
 if TYPE_CHECKING:
     from plait.api.client import Client
@@ -33,20 +35,12 @@ class Site:
     name: str
     data: Path
     slots: int
-    only_algorithm: str | None = None
-
-
-def cpu_count() -> int:
-    """The CPUs that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def sites_for(job: "JobSpec", folder: Path) -> list[Site]:
     """The sites that `job` names, each with `folder` as its data and enough slots."""
     if job.dataset is None:
-        return [Site("local", folder, job.tasks or 1, job.algorithm)]
+        return [Site("local", folder, job.tasks or 1)]
     if isinstance(job.dataset, str):
         raise InputError(
             f"--local has no registered dataset {job.dataset!r}: list its parts in the job"
@@ -55,7 +49,7 @@ def sites_for(job: "JobSpec", folder: Path) -> list[Site]:
     slots: Counter[str] = Counter()
     for part in job.dataset.parts:
         slots[part.site] += cpus_each if part.shares == "auto" else part.shares
-    return [Site(name, folder, count, job.algorithm) for name, count in slots.items()]
+    return [Site(name, folder, count) for name, count in slots.items()]
 
 
 class LocalCluster:
@@ -70,6 +64,7 @@ class LocalCluster:
         sites: Sequence[Site],
         *,
         policy: str,
+        only_algorithm: str | None = None,
         port: int = 0,
         state: Path | None = None,
         token: str | None = None,
@@ -77,6 +72,7 @@ class LocalCluster:
     ) -> None:
         self._sites = sites
         self._policy = policy
+        self._only_algorithm = only_algorithm
         self._port = port
         self._state = state
         self._given_token = token
@@ -114,17 +110,29 @@ class LocalCluster:
             self._stack.callback(setattr, tempfile, "tempdir", tempfile.tempdir)
             tempfile.tempdir = str(scratch)
         redis = self._stack.enter_context(LocalRedis())
-        surroundings = Surroundings(scratch, redis.pid, self._log_level)
+        surroundings = Surroundings(scratch, self._log_level)
         self._stack.callback(self._stop_children)
+        fork_servers = self._start_fork_servers(surroundings)
         self._start_coordinator(redis.url, surroundings)
-        self._start_workers(surroundings)
 
         from plait.api.client import Client
 
+        # This loads the HTTP libraries, which the workers then inherit.
         self.client = self._stack.enter_context(Client(self.url, self.token, patience=2.0))
+        self._start_workers(fork_servers, surroundings)
         starting = set(self._children)
         while starting:
             starting.discard(next_news(self._children))
+
+    def _start_fork_servers(self, surroundings: Surroundings) -> list[socket.socket]:
+        """The way to each site's."""
+        pairs = [socket.socketpair() for _ in self._sites]
+        with ExitStack() as handed_on:
+            ours = [self._stack.enter_context(end) for end, _ in pairs]
+            theirs = [handed_on.enter_context(end) for _, end in pairs]
+            serve = partial(_keep_fork_servers, theirs, self._only_algorithm)
+            self._add("fork servers", serve, surroundings)
+        return ours
 
     def _start_coordinator(self, redis_url: str, surroundings: Surroundings) -> None:
         state = self._state or surroundings.scratch / "state"
@@ -140,21 +148,21 @@ class LocalCluster:
             settings = Settings(state=state, redis_url=redis_url, port=port, admin_token=self.token)
             self._add("coordinator", partial(_serve_coordinator, settings, listener), surroundings)
 
-    def _start_workers(self, surroundings: Surroundings) -> None:
+    def _start_workers(self, fork_servers: list[socket.socket], surroundings: Surroundings) -> None:
         from plait_worker import service, settings
 
-        for site in self._sites:
+        for site, fork_server in zip(self._sites, fork_servers, strict=True):
             chosen = settings.Settings(
                 url=self.url,
                 token=self.token,
                 site=site.name,
                 data=site.data,
                 slots=site.slots,
-                only_algorithm=site.only_algorithm,
                 policy=self._policy,
                 audit_log=self._state and self._state / f"{site.name}.audit.jsonl",
             )
-            self._add(f"worker {site.name}", partial(service.serve, chosen), surroundings)
+            serve = partial(service.serve, chosen, fork_server=fork_server)
+            self._add(f"worker {site.name}", serve, surroundings)
 
     def _add(self, name: str, serve: Serve, surroundings: Surroundings) -> None:
         with undisturbed():
@@ -164,11 +172,23 @@ class LocalCluster:
         # Workers go first, since they checkpoint through the coordinator. Where the state is
         # about to be deleted there is nothing to wait for.
         grace = _GRACE_SECONDS if self._state else 0.0
-        for tier in (self._children[1:], self._children[:1]):
+        for tier in (self._children[2:], self._children[:2]):
             for child in tier if grace else ():
                 child.ask_to_stop()
             for child in tier:
                 child.end(grace)
+
+
+def _keep_fork_servers(
+    controls: list[socket.socket], only_algorithm: str | None, on_ready: Callable[[], None]
+) -> None:
+    """They and their tasks are in this process's group, and so end with it at the latest."""
+    from plait_worker.launcher import start_fork_servers
+
+    started = start_fork_servers(controls, only_algorithm)
+    on_ready()
+    started.wait()
+    signal.pause()  # A worker that loses its fork server starts another.
 
 
 def _serve_coordinator(

@@ -1,12 +1,17 @@
 """The process from which tasks are forked, so that each starts in milliseconds.
 
 It imports the libraries and runs nothing: a child that is forked after a Polars query or a torch
-operation hangs. It has one thread. When its worker goes, it kills the tasks and ends.
+operation hangs. It has one thread. When its worker goes, it kills the tasks and ends. For the
+workers of a local cluster, one process does the importing and then forks a server for each.
 
 A request is a task's number and a signal for it. Signal 0 starts it, and comes with its socket.
 """
 
 import gc
+
+if __name__ == "__main__":
+    gc.disable()  # Importing makes many objects and next to no garbage.
+
 import logging
 import os
 import select
@@ -90,14 +95,26 @@ class _ForkServer:
                     channel.sendall(b"\n" + line(News(exit_code=os.waitstatus_to_exitcode(status))))
 
 
+def _own_control(descriptors: list[str]) -> socket.socket:
+    """Fork until each worker's socket has a server, and give the one that this process serves."""
+    own, *others = (socket.socket(fileno=int(number)) for number in descriptors)
+    while others and os.fork() == 0:
+        own.close()
+        own, *others = others
+    for other in others:
+        other.close()
+    return own
+
+
 def main() -> None:
     # A signal to the whole process group is for the worker to act on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     logging.basicConfig(format="%(message)s")
-    algorithms = load_algorithms(only=sys.argv[2])
+    algorithms = load_algorithms(only=sys.argv[1])
     process.warm_up()
     gc.freeze()
+    gc.enable()
     infos = [
         AlgorithmInfo(
             name=name,
@@ -108,7 +125,7 @@ def main() -> None:
         )
         for name, found in algorithms.items()
     ]
-    with socket.socket(fileno=int(sys.argv[1])) as control, suppress(ConnectionError):
+    with _own_control(sys.argv[2:]) as control, suppress(ConnectionError):
         control.sendall(line(Catalogue(algorithms=infos)))
         _ForkServer(control, algorithms).run()
     os._exit(0)  # Unloading the libraries would hold up the worker's own end.

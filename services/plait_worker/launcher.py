@@ -6,6 +6,7 @@ import struct
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 
 from plait.api.schemas import AlgorithmInfo
@@ -18,30 +19,47 @@ REQUEST = struct.Struct("!QB")
 _ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
-class Launcher:
-    """Starts a fork server, which loads in the background until `catalogue` is called."""
+def start_fork_servers(
+    controls: Sequence[socket.socket], only_algorithm: str | None = None
+) -> "subprocess.Popen[bytes]":
+    """A fork server on each of `controls`, which are closed here. They load the libraries once.
 
-    def __init__(self, only_algorithm: str | None = None) -> None:
-        self._control, theirs = socket.socketpair()
+    With `only_algorithm` they serve one job, and are ready sooner for loading nothing else.
+    """
+    descriptors = [control.fileno() for control in controls]
+    arguments = [only_algorithm or "", *map(str, descriptors)]
+    try:
+        # -P keeps a file in the current folder from being imported in place of a library.
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "plait_worker.forkserver", *arguments],
+            pass_fds=descriptors,
+            stdin=subprocess.DEVNULL,
+            # A string's hash, and so a set's order, must be the same in every attempt.
+            env=os.environ | _ONE_THREAD | {"PYTHONHASHSEED": "0"},
+        )
+    finally:
+        for control in controls:
+            control.close()
+
+
+class Launcher:
+    """Talks to the fork server on `control`, or else starts one, which loads in the background."""
+
+    def __init__(self, control: socket.socket | None = None) -> None:
         self._lock = threading.Lock()
         self._count = 0
-        with theirs:
-            arguments = [str(theirs.fileno()), only_algorithm or ""]
-            # -P keeps a file in the current folder from being imported in place of a library.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "plait_worker.forkserver", *arguments],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                # A string's hash, and so a set's order, must be the same in every attempt.
-                env=os.environ | _ONE_THREAD | {"PYTHONHASHSEED": "0"},
-            )
+        self._process: subprocess.Popen[bytes] | None = None
+        if control is None:
+            control, theirs = socket.socketpair()
+            self._process = start_fork_servers([theirs])
+        self._control = control
 
     def catalogue(self) -> list[AlgorithmInfo]:
         """Wait until the fork server is ready, and give the algorithms that it found."""
         with self._control.makefile("rb") as stream:
             if first := stream.readline():
                 return Catalogue.model_validate_json(first).algorithms
-        raise PlaitError(f"the fork server ended with status {self.wait()} as it was starting")
+        raise PlaitError(f"{self.wait()} as it was starting")
 
     def start(self, channel: socket.socket) -> int:
         """Fork a task that talks on `channel`, and give its number."""
@@ -54,14 +72,19 @@ class Launcher:
         with self._lock, suppress(OSError):
             self._control.sendall(REQUEST.pack(task, number))
 
-    def wait(self) -> int:
-        return self._process.wait()
+    def wait(self) -> str:
+        """Wait for the fork server's end, and say how it ended."""
+        with suppress(OSError):
+            self._control.recv(1)  # After its catalogue it says nothing.
+        status = f" with status {self._process.wait()}" if self._process else ""
+        return f"the fork server ended{status}"
 
     def close(self) -> None:
         """End the fork server, and with it every task."""
-        with self._lock:
-            self._control.close()
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(2 if self._count else 0)
-        self._process.kill()
-        self._process.wait()
+        with self._lock, self._control, suppress(OSError):
+            self._control.shutdown(socket.SHUT_RDWR)
+        if self._process is not None:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(2 if self._count else 0)
+            self._process.kill()
+            self._process.wait()

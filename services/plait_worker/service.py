@@ -25,8 +25,15 @@ from plait_worker.slots import Slots
 log = logging.getLogger(__name__)
 
 
-def serve(settings: Settings, on_ready: Callable[[], None] | None = None) -> None:
-    """Work until SIGTERM or SIGINT, then hand the tasks over. A second signal ends it at once."""
+def serve(
+    settings: Settings,
+    on_ready: Callable[[], None] | None = None,
+    fork_server: socket.socket | None = None,
+) -> None:
+    """Work until SIGTERM or SIGINT, then hand the tasks over. A second signal ends it at once.
+
+    `fork_server` leads to one that has been started already.
+    """
     logging.getLogger("httpx").setLevel(logging.WARNING)
     policy = load_policy(settings.policy)
     # This queue alone may be used from a signal handler. None means "stop".
@@ -59,7 +66,7 @@ def serve(settings: Settings, on_ready: Callable[[], None] | None = None) -> Non
         slots.drain(settings.grace)
         endings.put(None)
 
-    with closing(Slots(settings, policy)) as slots, precompiling():
+    with closing(Slots(settings, policy, fork_server)) as slots, precompiling():
         in_background(start)
         if (error := _next(endings)) is None:
             in_background(drain)

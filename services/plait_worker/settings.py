@@ -10,7 +10,8 @@ from plait.spec.job import NAME_PATTERN, NAME_RULE
 from plait.transport.urls import check_url
 
 
-def _cpus() -> int:
+def cpu_count() -> int:
+    """The CPUs that this process may use."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
@@ -24,14 +25,12 @@ class Settings:
     token: str = field(repr=False)
     site: str
     data: Path
-    slots: int = field(default_factory=_cpus)
+    slots: int = field(default_factory=cpu_count)
     policy: str = "guarded"
     redis_url: str | None = field(default=None, repr=False)
     ca: str | Path | None = None
     grace: float = 25.0
     audit_log: Path | None = None
-    only_algorithm: str | None = None
-    """For a worker that serves one job, and starts sooner if it loads nothing else."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(NAME_PATTERN, self.site):

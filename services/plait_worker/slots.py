@@ -1,6 +1,7 @@
 """The tasks that a worker runs, kept in step with the list that the coordinator gives."""
 
 import logging
+import socket
 import threading
 from pathlib import Path
 
@@ -20,12 +21,14 @@ log = logging.getLogger(__name__)
 class Slots:
     """Safe from any thread. `news` is set when there is something to report at once."""
 
-    def __init__(self, settings: Settings, policy: Policy) -> None:
+    def __init__(
+        self, settings: Settings, policy: Policy, fork_server: socket.socket | None
+    ) -> None:
         self.news = threading.Event()
         self.draining = False
         self._settings, self._policy = settings, policy
         self._audit = AuditLog(settings.site, settings.audit_log)
-        self._launcher = Launcher(self._settings.only_algorithm)
+        self._launcher = Launcher(fork_server)
         self._children: dict[TaskId, Child] = {}
         self._assigned: set[TaskId] = set()
         self._changed = threading.Condition()
@@ -76,15 +79,15 @@ class Slots:
     def keep_fork_server(self) -> None:
         """Start a new fork server whenever it dies, until `close`."""
         while True:
-            status = self._launcher.wait()
+            ending = self._launcher.wait()
             with self._changed:
                 if self._closed:
                     return
-                log.warning("the fork server ended with status %d; starting another", status)
+                log.warning("%s; starting another", ending)
                 for child in self._children.values():
                     child.abandon()
                 self._launcher.close()
-                self._launcher = Launcher(self._settings.only_algorithm)
+                self._launcher = Launcher()
             self._launcher.catalogue()
 
     def close(self) -> None:

@@ -16,10 +16,11 @@ def closed_url():
 
 
 def test_a_coordinator_that_is_not_there_is_named_without_any_password(closed_url):
-    with plait.Client(closed_url.replace("//", "//ada:secret@"), "t", patience=0.05) as client:
-        assert not client.ready()
-        with pytest.raises(UnreachableError, match=f"coordinator at {closed_url}: "):
-            client.workers()
+    with (
+        plait.Client(closed_url.replace("//", "//ada:secret@"), "t", patience=0.05) as client,
+        pytest.raises(UnreachableError, match=f"coordinator at {closed_url}: "),
+    ):
+        client.workers()
 
 
 def test_the_url_defaults_to_the_environments(closed_url, monkeypatch):

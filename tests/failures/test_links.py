@@ -44,7 +44,7 @@ def test_jobs_wait_visibly_while_redis_is_down_and_spend_no_attempts(scene):
             lambda: (now := job.status()).state == "recovering" and now.waiting_for
         )
         assert waiting[0].reason.startswith("Redis is away")
-        assert not scene.client.ready()
+        assert not scene.cluster.is_ready()
         scene.outlast(1)
     finally:
         scene.redis.restart()

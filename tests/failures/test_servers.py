@@ -34,7 +34,7 @@ def test_a_job_recovers_from_the_loss_of_a_shard_with_the_same_bytes(tmp_path):
                 node.kill()
                 gate.open()
                 eventually(lambda job=job: job.status().state == "recovering", "the attempt's end")
-                eventually(lambda: not cluster.client.ready(), "the coordinator to notice")
+                eventually(lambda: not cluster.is_ready(), "the coordinator to notice")
                 node.restart()
                 assert (job.result_bytes(90), job.artifacts()) == expected
                 assert job.manifest()["attempts"][-1]["from_step"] >= 2

@@ -14,7 +14,7 @@ def cluster(tmp_path_factory):
         LocalRedis("maxmemory-policy allkeys-lru") as redis,
         Cluster(tmp_path_factory.mktemp("access"), redis.url, **settings) as cluster,
     ):
-        eventually(cluster.client.ready, "Redis")
+        eventually(cluster.is_ready, "Redis")
         yield cluster
 
 

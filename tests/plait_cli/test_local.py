@@ -103,11 +103,38 @@ def test_a_terminal_shows_progress_and_a_signal_ends_everything(start, tmp_path,
 def test_ctrl_c_while_the_cluster_starts_ends_everything(start, tmp_path):
     endless_job(tmp_path)
     process = start("run", "job.json", "--local")
-    eventually(lambda: len(psutil.Process(process.pid).children()) >= 2, "the first services")
+    eventually(lambda: len(psutil.Process(process.pid).children()) >= 4, "the first services")
     process.send_signal(signal.SIGINT)
     _, err = process.communicate()
     assert process.returncode == 130
     assert "Traceback" not in err
+
+
+def test_up_runs_each_sites_tasks_apart_and_leaves_nothing_when_it_is_killed(start, tmp_path):
+    (tmp_path / "a").mkdir()
+    process = start("up", "--port", 0, "--site", "a=a", "--site", f"b={PENGUINS}")
+    with Client(*re.findall(r"=(\S+)", process.stdout.readline())) as client:
+
+        def inspect_at(site):
+            dataset = {"parts": [{"site": site, "path": "dream.csv"}]}
+            return client.submit({"algorithm": "inspect", "dataset": dataset}).wait(60).state
+
+        assert [inspect_at("a"), inspect_at("b")] == ["failed", "succeeded"]
+        handle = client.submit(endless_job(tmp_path))
+        assert next(seen for seen in handle.follow() if seen.step or seen.ended).step
+    process.kill()
+
+
+@pytest.mark.slow
+def test_the_workers_of_up_replace_the_fork_servers_that_they_lose(start, tmp_path):
+    process = start("up", "--port", 0, "--site", "a=.", "--site", "b=.")
+    with Client(*re.findall(r"=(\S+)", process.stdout.readline())) as client:
+        family = psutil.Process(process.pid).children(recursive=True)
+        servers = [each for each in family if "plait_worker.forkserver" in each.cmdline()]
+        assert len(servers) == 2
+        for server in servers:
+            server.kill()
+        assert client.submit({"algorithm": "chatter", "tasks": 2}).result(60)["text"] == "hello"
 
 
 def test_a_service_that_cannot_start_says_why(start):

@@ -1,8 +1,11 @@
 import asyncio
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
+import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
@@ -10,7 +13,8 @@ from plait.errors import InputError
 from plait_coordinator.settings import admin_token
 from plait_coordinator.store import Store
 from plait_coordinator.store.folder import DiskFullError
-from plait_coordinator.store.tables import metadata
+from plait_coordinator.store.migrations import migrate
+from plait_coordinator.store.tables import REVISION, metadata
 
 
 def receive(store, *chunks, size=None):
@@ -27,9 +31,29 @@ def files(state):
     return sorted(path.read_bytes() for path in state.glob("artifacts/*.blob"))
 
 
-def test_the_migrations_make_exactly_todays_tables(tmp_path):
+def test_the_migrations_make_exactly_todays_tables():
+    with sa.create_engine("sqlite://").begin() as connection:
+        migrate(connection)
+        context = MigrationContext.configure(connection)
+        assert compare_metadata(context, metadata) == []
+        assert context.get_current_revision() == REVISION
+
+
+def test_a_new_database_is_one_that_later_migrations_can_take_on(tmp_path):
     with closing(Store(tmp_path, None)) as store, store.transaction() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+        migrate(connection)
+        context = MigrationContext.configure(connection)
+        assert (context.get_current_revision(), compare_metadata(context, metadata)) == (
+            REVISION,
+            [],
+        )
+
+
+def test_a_coordinator_starts_without_the_libraries_that_it_seldom_needs():
+    code = "import sys, plait_coordinator.server; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "fastapi" in loaded
+    assert not loaded & {"alembic", "httpx", "numpy", "polars"}
 
 
 def test_a_database_from_a_newer_version_is_refused(tmp_path):

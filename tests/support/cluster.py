@@ -171,6 +171,12 @@ class Cluster:
             base_url=self.url, headers=headers, timeout=60, trust_env=False, verify=trust
         )
 
+    def is_ready(self):
+        """Whether the coordinator answers, and reaches its database and Redis."""
+        with contextlib.suppress(httpx.TransportError):
+            return self.http.get("/readyz").is_success
+        return False
+
     def start_coordinator(self):
         """Start it, or after a kill start it again at the same address."""
         address = self.state / "url"

@@ -38,7 +38,7 @@ class Scene:
         self.add_missing_workers()
         self.cluster.wait_for_workers()
         eventually(lambda: self._online() == {w.id for w in self.workers()}, "the workers")
-        eventually(self.client.ready, "Redis")
+        eventually(self.cluster.is_ready, "Redis")
 
     def workers(self, site=None):
         return [w for w in self.cluster.workers if w.alive and site in (None, w.site)]

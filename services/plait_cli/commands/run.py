@@ -64,7 +64,8 @@ def run(
     for path in operands.values():
         if not path.is_file():
             raise InputError(f"params name the file {path.name!r}, which is not in {folder}")
-    with LocalCluster(sites_for(spec, folder), policy=policy or "open") as cluster:
+    sites = sites_for(spec, folder)
+    with LocalCluster(sites, policy=policy or "open", only_algorithm=spec.algorithm) as cluster:
         for name, path in operands.items():
             cluster.client.put_file(name, path)
         _finish(cluster.client.submit(document), as_json, out)

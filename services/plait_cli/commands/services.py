@@ -55,7 +55,8 @@ def up(
     log_level: Level = LogLevel.INFO,
 ) -> None:
     """Run a whole cluster on this machine, until Ctrl-C."""
-    from plait_cli.local import LocalCluster, Site, cpu_count
+    from plait_cli.local import LocalCluster, Site
+    from plait_worker.settings import cpu_count
 
     folders = _folders_by_site(sites or ["local=."])
     cluster = LocalCluster(
@@ -167,9 +168,8 @@ def worker(
     log_format: Format = LogFormat.TEXT,
 ) -> None:
     """Run a worker, which runs tasks on a site's data."""
-    from plait_cli.local import cpu_count
     from plait_worker.service import serve
-    from plait_worker.settings import Settings
+    from plait_worker.settings import Settings, cpu_count
 
     start_logging(f"worker {site}", log_level, log_format)
     settings = Settings(

@@ -1,4 +1,4 @@
-"""The connection to SQL, its migrations and its transactions."""
+"""The connection to SQL, and its transactions."""
 
 import json
 import sqlite3
@@ -9,13 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
-from alembic import command
-from alembic.config import Config
-from alembic.util import CommandError
 
 from plait.errors import InputError
+from plait_coordinator.store.migrations import bring_up_to_date
 
-_MIGRATIONS = Path(__file__).with_name("migrations")
 # Queries run on the event loop, which a server that has gone silent would otherwise stop for good.
 _LIMITS = {"connect_timeout": 5, "tcp_user_timeout": 10_000, "keepalives_idle": 5}
 
@@ -28,9 +25,8 @@ class Database:
         self._after_commit: list[Callable[[], None]] = []
         try:
             self._engine = _engine(url or sa.URL.create("sqlite", database=str(file)))
-            self._migrate()
-        except CommandError as error:
-            raise InputError(f"a newer version of Plait wrote this database: {error}") from None
+            with self.transaction() as connection:
+                bring_up_to_date(connection)
         except sa.exc.DBAPIError as error:
             raise InputError(f"cannot open the database: {error.orig}") from None
         except ImportError as error:
@@ -73,13 +69,6 @@ class Database:
         with self.transaction():
             if not self.write(table.update().where(*same_key).values(row)):
                 self.write(table.insert().values(row))
-
-    def _migrate(self) -> None:
-        config = Config()
-        config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
-        with self.transaction() as connection:
-            config.attributes["connection"] = connection
-            command.upgrade(config, "head")
 
 
 def _parse(url: str | sa.URL) -> sa.URL:

@@ -16,6 +16,9 @@ from sqlalchemy import (
     types,
 )
 
+# The latest migration.
+REVISION = "0001"
+
 metadata = MetaData()
 
 # SQLite numbers rows by itself only in a column that is declared INTEGER, which has 64 bits there.

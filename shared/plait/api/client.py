@@ -11,19 +11,28 @@ from urllib.parse import quote
 from pydantic import ValidationError
 
 from plait.api.connection import Connection
-from plait.api.credentials import CredentialCalls
-from plait.api.errors import UnreachableError, WaitTimeoutError
+from plait.api.credentials import (
+    Enrolment,
+    NewToken,
+    Role,
+    Site,
+    SiteRequest,
+    Status,
+    Token,
+    TokenRequest,
+)
+from plait.api.errors import WaitTimeoutError
 from plait.api.handle import JobHandle
 from plait.api.paging import read_pages
 from plait.api.schemas import AlgorithmInfo, Artifact, Dataset, Job, Page, State, Worker
 from plait.errors import InputError
 from plait.spec.job import DatasetSpec, JobSpec, parse_job
-from plait.spec.strict import explain
+from plait.spec.strict import StrictModel, explain
 
 DEFAULT_URL = "http://127.0.0.1:8470"
 
 
-class Client(CredentialCalls):
+class Client:
     """Submits jobs and fetches what they made. It may be shared between threads.
 
     `url`, `token` and `ca` default to PLAIT_URL, PLAIT_TOKEN and PLAIT_CA. A call that gets no
@@ -103,11 +112,9 @@ class Client(CredentialCalls):
 
     def put_dataset(self, name: str, dataset: Mapping[str, Any] | DatasetSpec) -> Dataset:
         """Register a dataset, or replace it. The sites then inspect it: see `dataset`."""
-        try:
-            spec = DatasetSpec.model_validate(dataset)
-        except ValidationError as error:
-            raise InputError(explain(error)) from None
-        answer = self._connection.call("PUT", _route("datasets", name), spec)
+        answer = self._connection.call(
+            "PUT", _route("datasets", name), _checked(DatasetSpec, dataset)
+        )
         return Dataset.model_validate_json(answer)
 
     def dataset(self, name: str, wait: float = 0) -> Dataset:
@@ -132,13 +139,43 @@ class Client(CredentialCalls):
         """Remove an uploaded file. Jobs that were given it keep their own copy."""
         self._connection.call("DELETE", _route("files", name))
 
-    def ready(self) -> bool:
-        """Whether the coordinator answers, and reaches its database and Redis."""
-        try:
-            self._connection.call("GET", "/readyz", patience=0)
-        except UnreachableError:
-            return False
-        return True
+    def status(self) -> Status:
+        """Who this token is, and the coordinator's version."""
+        return Status.model_validate_json(self._connection.call("GET", "/v1/status"))
+
+    def sites(self) -> list[Site]:
+        return list(read_pages(self._connection, "/v1/sites", Page[Site]))
+
+    def add_site(self, name: str) -> Enrolment:
+        """Enrol a site, and get the token for its workers."""
+        answer = self._make_secret("/v1/sites", _checked(SiteRequest, {"name": name}))
+        return Enrolment.model_validate_json(answer)
+
+    def remove_site(self, name: str) -> None:
+        """Revoke a site's tokens, drop its workers and forget it."""
+        self._connection.call("DELETE", _route("sites", name))
+
+    def tokens(self) -> list[Token]:
+        return list(read_pages(self._connection, "/v1/tokens", Page[Token]))
+
+    def add_token(self, name: str, role: Role, site: str | None = None) -> NewToken:
+        request = _checked(TokenRequest, {"name": name, "role": role, "site": site})
+        return NewToken.model_validate_json(self._make_secret("/v1/tokens", request))
+
+    def revoke_token(self, name: str) -> None:
+        self._connection.call("DELETE", _route("tokens", name))
+
+    def _make_secret(self, route: str, request: StrictModel) -> bytes:
+        """A secret is shown only once, so the call is not repeated if its reply is lost."""
+        self.status()  # This call may be repeated, and so waits for a coordinator that is starting.
+        return self._connection.call("POST", route, request, patience=0)
+
+
+def _checked(model: type[StrictModel], given: object) -> StrictModel:
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        raise InputError(explain(error)) from None
 
 
 def _route(collection: str, name: str) -> str:

@@ -1,17 +1,13 @@
-"""Tokens and sites: their documents, and the client's calls for them."""
+"""Tokens and sites, and what a coordinator says of itself and its caller."""
 
 from datetime import datetime
 from typing import Literal, Self
-from urllib.parse import quote
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, model_validator
 
-from plait.api.connection import Connection
-from plait.api.paging import read_pages
-from plait.api.schemas import Document, Page
-from plait.errors import InputError
+from plait.api.schemas import Document
 from plait.spec.job import Name
-from plait.spec.strict import StrictModel, explain
+from plait.spec.strict import StrictModel
 
 Role = Literal["admin", "analyst", "reader", "site"]
 
@@ -86,45 +82,3 @@ class Status(Document):
     role: Role
     site: str | None
     redis: RedisStatus | None
-
-
-class CredentialCalls:
-    """The part of `Client` that enrols sites and keeps tokens.
-
-    A secret is shown only once, so a call that makes one is not repeated if its reply is lost.
-    """
-
-    _connection: Connection
-
-    def status(self) -> Status:
-        """Who this token is, and the coordinator's version."""
-        return Status.model_validate_json(self._connection.call("GET", "/v1/status"))
-
-    def sites(self) -> list[Site]:
-        return list(read_pages(self._connection, "/v1/sites", Page[Site]))
-
-    def add_site(self, name: str) -> Enrolment:
-        """Enrol a site, and get the token for its workers."""
-        return Enrolment.model_validate_json(self._make("/v1/sites", SiteRequest, name=name))
-
-    def remove_site(self, name: str) -> None:
-        """Revoke a site's tokens, drop its workers and forget it."""
-        self._connection.call("DELETE", f"/v1/sites/{quote(name, safe='')}")
-
-    def tokens(self) -> list[Token]:
-        return list(read_pages(self._connection, "/v1/tokens", Page[Token]))
-
-    def add_token(self, name: str, role: Role, site: str | None = None) -> NewToken:
-        answer = self._make("/v1/tokens", TokenRequest, name=name, role=role, site=site)
-        return NewToken.model_validate_json(answer)
-
-    def revoke_token(self, name: str) -> None:
-        self._connection.call("DELETE", f"/v1/tokens/{quote(name, safe='')}")
-
-    def _make(self, route: str, request: type[StrictModel], **fields: str | None) -> bytes:
-        try:
-            body = request.model_validate(fields)
-        except ValidationError as error:
-            raise InputError(explain(error)) from None
-        self.status()  # This call may be repeated, and so waits for a coordinator that is starting.
-        return self._connection.call("POST", route, body, patience=0)

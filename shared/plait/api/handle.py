@@ -13,7 +13,7 @@ from plait.api.connection import Connection
 from plait.api.embeddings import Neighbor, Vector
 from plait.api.errors import JobError, WaitTimeoutError
 from plait.api.paging import read_pages
-from plait.api.predictions import request_predictions
+from plait.api.rows import request_predictions
 from plait.api.schemas import Artifact, Event, Job, LogLine, Page
 
 _LONG_POLL = 20.0
