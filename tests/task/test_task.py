@@ -71,6 +71,28 @@ def with_fields_that_come_and_share(task):
     return {"best": state.best, "after": task.rng.random()}
 
 
+def through_aliases_of_nested_arrays(task):
+    w, start = np.zeros(2), np.ones(2)
+    state = task.state(model={"layers": [(w, np.zeros(1))], "rebound": start})
+    bias = state.model["layers"][0][1]
+    for _ in task.steps(6):
+        w += 1
+        bias += w[0]
+        state.model["rebound"] = 2 * state.model["rebound"]
+    return {"w": w, "bias": bias, "start": start, "model": state.model}
+
+
+@pytest.mark.parametrize("fail_at", [1, 5])
+def test_arrays_inside_lists_and_dicts_are_restored_in_place_unless_they_were_rebound(fail_at):
+    algorithm = as_algorithm(through_aliases_of_nested_arrays)
+    assert plait.testing.run(algorithm, tasks=1, fail_at=fail_at) == {
+        "w": [6, 6],
+        "bias": [21],
+        "start": [1, 1],
+        "model": {"layers": [[[6, 6], [21]]], "rebound": [64, 64]},
+    }
+
+
 @pytest.mark.parametrize("fail_at", [1, 5])
 @pytest.mark.parametrize(
     "function",

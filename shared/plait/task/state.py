@@ -1,11 +1,12 @@
 """What outlives a step, and its form in a checkpoint.
 
 A checkpoint is a magic line, a header, the plain fields, and then the `state_dict` of each object.
-A restore must leave the program as an undisturbed run would have it, aliases included: a field that
-the steps changed in place is restored in place, and one that they rebound is rebound.
+A restore must leave the program as an undisturbed run would have it, aliases included: a value that
+the steps changed in place is restored in place, and one that they rebound is rebound. That holds
+for a field, and for whatever lies within its lists, tuples and dicts.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from types import SimpleNamespace
 from typing import IO, Any, Protocol, runtime_checkable
 
@@ -16,6 +17,9 @@ from plait.transport import values
 
 _MAGIC = b"plait checkpoint\n"
 FORMAT_VERSION = 1
+
+# A field's name, and then the keys and indices that lead to a value within it.
+Path = tuple[Any, ...]
 
 
 @runtime_checkable
@@ -30,6 +34,41 @@ class State(SimpleNamespace):
 
 class DamagedCheckpointError(InputError):
     """A checkpoint cannot be read, or does not fit the algorithm."""
+
+
+def _items(value: Any) -> dict[Any, Any]:
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return value if isinstance(value, dict) else {}
+
+
+def _changeable(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Everything within `value` that a step could change in place."""
+    for key, item in _items(value).items():
+        if not isinstance(item, int | float | str | bytes | np.generic | None):
+            yield (*path, key), item
+            yield from _changeable(item, (*path, key))
+
+
+def _is_at(value: Any, path: Path, wanted: Any) -> bool:
+    for key in path:
+        if isinstance(value, dict):
+            value = value.get(key)
+        elif isinstance(value, list | tuple) and key in range(len(value)):
+            value = value[key]
+        else:
+            return False
+    return value is wanted
+
+
+def _restored(current: Any, saved: Any, path: Path, in_place: Collection[Path]) -> Any:
+    """`saved`, but made of the objects of `current` wherever the steps had kept those."""
+    items = dict(_items(saved))
+    if shared := [(key, item) for key, item in _items(current).items() if key in items]:
+        for key, item in shared:
+            items[key] = _restored(item, items[key], (*path, key), in_place)
+        saved = items if isinstance(saved, dict) else type(saved)(items.values())
+    return current if path in in_place and _overwrite(current, saved) else saved
 
 
 def _overwrite(target: Any, saved: Any) -> bool:
@@ -58,7 +97,7 @@ class Keeper:
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self.state = State(**fields)
-        self._anchors = {"given": dict(fields)}
+        self._anchors = {"given": dict(_changeable(self._plain()))}
         for name, value in self._plain().items():
             self._storing(name, values.check, value)
 
@@ -78,8 +117,8 @@ class Keeper:
             ) from None
 
     def anchor_loop(self) -> None:
-        """Note what each field is as the steps begin."""
-        self._anchors["loop"] = dict(vars(self.state))
+        """Note what the state is made of as the steps begin."""
+        self._anchors["loop"] = dict(_changeable(self._plain()))
 
     def snapshot(self) -> dict[str, Any]:
         """The objects' states. Taking them may be collective, so it comes before any writing."""
@@ -94,7 +133,7 @@ class Keeper:
             "plain": {name: first_names.setdefault(id(v), name) for name, v in plain.items()},
             "objects": list(snapshot),
             "in_place": {
-                moment: [name for name in plain if name in then and then[name] is plain[name]]
+                moment: [path for path, value in then.items() if _is_at(plain, path, value)]
                 for moment, then in self._anchors.items()
             },
         }
@@ -110,7 +149,9 @@ class Keeper:
         try:
             header = self._header(source)
             moment = "loop" if "loop" in self._anchors else "given"
-            self._restore_plain(source, header["plain"], header["in_place"][moment])
+            # A bare name is the path of a whole field.
+            paths = {(p,) if isinstance(p, str) else p for p in header["in_place"][moment]}
+            self._restore_plain(source, header["plain"], paths)
             if moment == "loop":
                 self._restore_objects(source, header["objects"])
         except TransportError as error:
@@ -129,7 +170,7 @@ class Keeper:
         return header
 
     def _restore_plain(
-        self, source: IO[bytes], first_names: dict[str, str], in_place: list[str]
+        self, source: IO[bytes], first_names: dict[str, str], in_place: Collection[Path]
     ) -> None:
         fields = vars(self.state)
         for name in self._plain().keys() - first_names.keys():
@@ -137,9 +178,9 @@ class Keeper:
         for first in dict.fromkeys(first_names.values()):
             value = values.load(source)
             names = [name for name in first_names if first_names[name] == first]
-            kept = next((name for name in names if name in in_place and name in fields), None)
-            if kept is not None and _overwrite(fields[kept], value):
-                value = fields[kept]
+            if held := [name for name in names if name in fields]:
+                kept = next((name for name in held if (name,) in in_place), held[0])
+                value = _restored(fields[kept], value, (kept,), in_place)
             fields.update(dict.fromkeys(names, value))
 
     def _restore_objects(self, source: IO[bytes], names: Iterable[str]) -> None:
