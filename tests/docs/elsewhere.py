@@ -1,0 +1,60 @@
+"""The blocks that no reader of tests/docs runs, each with the test that covers it or with why not.
+
+A block is known by its page and the start of its text.
+"""
+
+from tests.docs.pages import blocks_of
+
+_COMPOSE = "needs Docker; tests/deploy/test_compose.py does the same"
+_KUSTOMIZE = "tests/docs/test_kubernetes.py renders it"
+_QUOTED = "tests/examples/test_ridge_package.py finds it in examples/ridge, and runs that"
+
+ELSEWHERE = {
+    "README.md": {
+        "make demo": "tests/deploy/test_install.py runs it; its output is held against the study's",
+        "docker compose up": _COMPOSE,
+        'auth="Authorization': "tests/deploy/test_compose.py runs it",
+    },
+    "docs/architecture.md": {
+        " curl, CLI": "a diagram",
+        '{"v": 1': "a layout; tests/transport/test_frames.py decodes real entries",
+    },
+    "docs/benchmarks.md": {
+        "make bench": "takes an idle machine and many minutes",
+    },
+    "docs/command-line.md": {
+        "plait run examples/penguins": "tests/plait_cli/test_local.py runs that job so",
+    },
+    "docs/deployment.md": {
+        "pip install": "needs an environment of its own; tests/deploy/test_install.py makes one",
+        "docker compose exec": _COMPOSE,
+        "docker build": _COMPOSE,
+    },
+    "docs/kubernetes.md": {
+        "resources:": _KUSTOMIZE,
+        "configMapGenerator:": _KUSTOMIZE,
+        "kubectl apply": "needs a real Kubernetes cluster",
+    },
+    "docs/pytorch.md": {
+        "pip install": "would change the environment; tests/torch/test_example.py runs the job",
+    },
+    "docs/rest.md": {
+        "curl": "needs the reader's own sites and files",
+        '{"type"': "the form of an error",
+        "import plait": "needs the reader's own job",
+    },
+    "docs/your-own-algorithm.md": {
+        "from typing": _QUOTED,
+        "import numpy": _QUOTED,
+        "[project.entry-points": _QUOTED,
+        "pip install": "would change the environment; tests/deploy/test_compose.py installs it",
+        "FROM plait": _COMPOSE,
+        "services:": _COMPOSE,
+    },
+}
+
+
+def to_follow(page, text=None):
+    """The page's other blocks."""
+    listed = tuple(ELSEWHERE.get(page, ()))
+    return [block for block in blocks_of(page, text) if not block.text.startswith(listed)]
