@@ -10,7 +10,6 @@ def test_the_exports_are_these_and_all_load():
     assert [getattr(plait, name).__name__ for name in plait.__all__] == [
         "Client",
         "FederatedMatrix",
-        "FederationMap",
         "Group",
         "ParameterMatrix",
         "PlaitError",

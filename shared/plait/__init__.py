@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from plait.errors import PlaitError as PlaitError
     from plait.federation import FederatedMatrix as FederatedMatrix
     from plait.parameters import ParameterMatrix as ParameterMatrix
-    from plait.spec.maps import FederationMap as FederationMap
     from plait.tail import Tail as Tail
     from plait.tail import ThresholdEncoder as ThresholdEncoder
     from plait.task import Task as Task
@@ -24,7 +23,6 @@ _HOMES = {
     "Client": "plait.api.client",
     "Group": "plait.collective",
     "FederatedMatrix": "plait.federation",
-    "FederationMap": "plait.spec.maps",
     "ParameterMatrix": "plait.parameters",
     "PlaitError": "plait.errors",
     "Tail": "plait.tail",

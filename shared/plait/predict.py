@@ -14,11 +14,11 @@ from plait.errors import DataError, InputError
 from plait.federation.blocks import Block, rescale
 from plait.federation.encoding import Encoding, Unknown
 from plait.federation.expression import names_in
-from plait.readers import FileSource, MemorySource, Source
+from plait.readers import as_source
 from plait.readers.names import Names
 from plait.readers.sparse import is_feature
-from plait.spec.part import Part
 from plait.spec.read import ReadOptions
+from plait.spec.strict import listed
 from plait.task import Algorithm
 from plait.task.results import to_plain
 
@@ -54,7 +54,7 @@ def predict(
     model: Model,
     rows: Any,
     *,
-    read: ReadOptions | None = None,
+    read: ReadOptions | Mapping[str, Any] | None = None,
     unknown: Unknown = "error",
     algorithm: Algorithm | None = None,
 ) -> dict[str, Any]:
@@ -62,7 +62,8 @@ def predict(
 
     `rows` is a file's path, a frame, a dict of columns, a sparse matrix or a list of dicts; or an
     array or a list of lists, in the order of `input_columns`. A row that lacks a value which the
-    model cannot impute gets None. `algorithm` is for one that is not installed.
+    model cannot impute gets None. `read` holds the options of a job's `read`, and `algorithm` is
+    for one that is not installed.
     """
     x, offset = _encode(model, rows, read, unknown)
     is_whole = np.isfinite(x @ np.zeros(x.shape[1]) + offset)
@@ -84,7 +85,7 @@ def _spread(values: NDArray[Any], is_whole: NDArray[np.bool_]) -> list[Any]:
 
 
 def _encode(
-    model: Model, rows: Any, read: ReadOptions | None, unknown: Unknown
+    model: Model, rows: Any, read: ReadOptions | Mapping[str, Any] | None, unknown: Unknown
 ) -> tuple[Block, Any]:
     encoding = model.encoding
     if isinstance(rows, list) and not rows:
@@ -97,15 +98,8 @@ def _encode(
             return rescale(x, encoding.center, encoding.scale), encoding.offset(rows)
         if isinstance(rows, list) and not any(rows):  # it would pass for a table with no rows
             raise DataError("the rows name no columns")
-    source = _source(rows, read)
+    source = as_source(rows, read)
     return encoding.apply(source, unknown=unknown), encoding.offset(source)
-
-
-def _source(rows: Any, read: ReadOptions | None) -> Source:
-    if not isinstance(rows, str | Path):
-        return MemorySource(rows, "", read)
-    path = Path(rows).resolve()
-    return FileSource(path.parent, Part(site="", path=path.name, read=read or ReadOptions()))
 
 
 def _named(rows: Any, names: list[str]) -> Any:
@@ -116,10 +110,9 @@ def _named(rows: Any, names: list[str]) -> Any:
         return rows
     for number, row in enumerate(rows, 1):
         if not isinstance(row, list | tuple | np.ndarray) or len(row) != len(names):
-            listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
             raise DataError(
                 f"row {number}: rows must all be dicts, or all be lists of the {len(names)} "
-                f"values {listed}"
+                f"values {listed(names)}"
             )
     return dict(zip(names, zip(*rows, strict=True), strict=True))
 

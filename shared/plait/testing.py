@@ -8,13 +8,11 @@ import atexit
 import functools
 import io
 import json
-import os
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import IO, Any
 
 from pydantic import BaseModel
@@ -23,9 +21,8 @@ from plait.collective import join
 from plait.errors import InputError, PeerError, UsageError
 from plait.federation import FederatedTable
 from plait.policy import OPEN, Policy
-from plait.readers import FileSource, MemorySource, Source
-from plait.spec.part import Axis, Part
-from plait.spec.read import ReadOptions
+from plait.readers import as_source
+from plait.spec.part import Axis
 from plait.task import Algorithm, run_task
 from plait.transport.server import LocalRedis
 
@@ -109,14 +106,6 @@ def _private_redis() -> str:
     return server.url
 
 
-def _source(part: Any, site: str, read: Mapping[str, Any] | None) -> Source:
-    options = ReadOptions.model_validate(dict(read or {}))
-    if not isinstance(part, str | os.PathLike):
-        return MemorySource(part, site, options)
-    path = Path(part).absolute()
-    return FileSource(path.parent, Part(site=site, path=path.name, read=options))
-
-
 def run(
     algorithm: Algorithm,
     params: Mapping[str, Any] | BaseModel | None = None,
@@ -149,7 +138,7 @@ def run(
 
     def run_rank(name: str, rank: int) -> tuple[bytes | None, int]:
         with join(url, name, rank=rank, size=size) as group:
-            source = None if parts is None else _source(parts[rank], names[rank], read)
+            source = None if parts is None else as_source(parts[rank], read, names[rank])
             document = run_task(
                 algorithm,
                 params or {},

@@ -138,7 +138,7 @@ def test_one_class_alone_has_no_area():
 
 @pytest.mark.parametrize("unknown", ["error", "ignore"])
 def test_a_label_that_the_model_never_saw_is_refused(unknown):
-    with pytest.raises(DataError, match=r"not seen|none of the model's classes"):
+    with pytest.raises(DataError, match="site 'site0': 'ill' has a level that the model has not"):
         score(fitted("logistic"), [patients(1).with_columns(pl.col("ill") + 1)], unknown=unknown)
 
 

@@ -1,4 +1,3 @@
-import numpy as np
 import polars as pl
 import pytest
 from hypothesis import given, settings
@@ -121,7 +120,7 @@ def test_a_disagreement_names_its_place_and_sends_no_cell(agree, sent, files, re
 
 def test_a_fault_in_an_unused_column_shows_in_the_schema_only(agree):
     files = ["a,b\n1,1\n2,2\n", "a,b,c\n3,oops,1\n"]
-    assert agree(files, lambda columns: columns.dense(["a"]).tolist()) == [[[1], [2]], [[3]]]
+    assert agree(files, lambda columns: columns.frame(["a"])["a"].to_list()) == [[1, 2], [3]]
     a, b, c = agree(files, Columns.schema)[0]
     assert a == {"name": "a", "type": "number"}
     assert (b["type"], c["type"]) == (None, None)
@@ -139,16 +138,8 @@ def test_what_was_detected_is_shown_for_each_part(agree):
 
 @pytest.mark.parametrize(("file", "rounds"), [("a,b\n1,2\n", 2), ({"a": [1.0], "b": [2.0]}, 1)])
 def test_agreement_takes_few_rounds(agree, sent, file, rounds):
-    agree([file], lambda c: (c.frame(["a", "b"]), c.dense(["b"]), c.types(["A"]), c.names))
+    agree([file], lambda c: (c.frame(["a", "b"]), c.sparse(["b"]), c.types(["A"]), c.names))
     assert len(sent) == rounds
-
-
-def test_a_dense_matrix_keeps_the_chosen_rows(agree):
-    def use(columns):
-        return columns.dense(["b", "a", "b"], keep=np.array([True, False, True]))
-
-    (matrix,) = agree([{"a": [1, 2, None], "b": [4.0, 5.0, 6.0]}], use)
-    np.testing.assert_array_equal(matrix, [[4, 1, 4], [6, np.nan, 6]])
 
 
 def test_sparse_parts_agree_on_the_widest_width(agree):

@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plait.errors import InputError
-from plait.federation import parse_expression, parse_formula
 from plait.federation.evaluate import evaluate, type_of
+from plait.federation.expression import parse_expression
+from plait.federation.formula import parse_formula
 
 NA = np.nan
 COLUMNS = {

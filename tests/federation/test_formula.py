@@ -1,7 +1,7 @@
 import pytest
 
 from plait.errors import InputError
-from plait.federation import parse_formula
+from plait.federation.formula import parse_formula
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 import pytest
 
-from plait.readers import read_table
-from plait.spec.read import ReadOptions
+from plait.readers import as_source, read_table
 
 
 @pytest.fixture
@@ -11,6 +10,6 @@ def read(tmp_path):
     def read(content, name="data.csv", **options):
         path = tmp_path / name
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_table(path, ReadOptions(**options)).to_dict(as_series=False)
+        return read_table(as_source(path, options)).to_dict(as_series=False)
 
     return read

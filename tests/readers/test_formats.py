@@ -9,7 +9,7 @@ from scipy import sparse
 from sklearn.datasets import dump_svmlight_file
 
 from plait.errors import DataError
-from plait.readers import MemorySource, read_sparse, read_table
+from plait.readers import MemorySource, as_source, read_sparse, read_table
 
 
 def parquet(**columns):
@@ -74,7 +74,7 @@ def test_libsvm_matches_what_scikit_learn_wrote(tmp_path, zero_based):
     y, path = rng.choice([-1, 1], 50), str(tmp_path / "train")
     dump_svmlight_file(x, y, path, zero_based=zero_based, comment="a note", query_id=range(50))
     names = [f"x{at + (not zero_based)}" for at in range(13)]
-    matrix = read_sparse(path, [*names, "label"])
+    matrix = read_sparse(as_source(path), [*names, "label"])
     np.testing.assert_array_equal(matrix.toarray(), np.column_stack([x, np.zeros(50), y]))
     assert matrix.nnz == np.count_nonzero(x) + 50
 

@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from plait.errors import DataError
-from plait.readers import FileSource, MemorySource, read_table
+from plait.readers import FileSource, read_table
 from plait.spec.part import Part
 
 
@@ -108,5 +108,3 @@ def test_a_fingerprint_changes_with_the_files_and_with_nothing_else(folder):
     os.utime(folder / "years/2025.csv", ns=(1, 1))
     seen.append(source(folder, "years").fingerprint())
     assert len(set(seen)) == 4
-    one, same, other = (MemorySource({"a": [n]}, "bern").fingerprint() for n in (1, 1, 2))
-    assert one == same != other

@@ -20,6 +20,7 @@ import numpy as np
 from pydantic import BaseModel
 
 import plait
+from plait.errors import TransportError
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +104,7 @@ def descent(task, params):
 
 
 class MisbehaveParams(BaseModel):
-    how: Literal["raise", "crash", "exit", "hold_gil", "sleep", "talk"]
+    how: Literal["raise", "crash", "exit", "lose_redis", "hold_gil", "sleep", "talk"]
     rank: int = 1
     seconds: float = 0.0
     text: str = ""
@@ -126,6 +127,8 @@ def misbehave(task, params):
                 os.kill(os.getpid(), signal.SIGKILL)
             case "exit":
                 sys.exit(0)
+            case "lose_redis":
+                raise TransportError("Redis has gone")
             case "hold_gil":
                 ctypes.PyDLL(None).sleep(int(params.seconds))
             case "sleep":
@@ -136,6 +139,23 @@ def misbehave(task, params):
                 print("odd \0 \udc80 text")
                 task.report(loss=float("nan"), rate=0.5)
     return {"total": task.group.all_reduce(np.ones(1))}
+
+
+class LaggardParams(BaseModel):
+    puts: int
+    gates: list[Gate]
+
+
+@plait.algorithm("laggard", params=LaggardParams)
+def laggard(task, params):
+    """Rank 0 puts on a tail, and nobody drains it before the gates."""
+    tail = plait.Tail(task.group, "ones", shape=(4,))
+    for _ in range(params.puts if task.rank == 0 else 0):
+        tail.put(np.ones(4, np.float32))
+    _stand(params.gates, task.rank, "step")
+    task.group.barrier()
+    tail.drain_into(total := np.zeros(4, np.float32))
+    return {"total": total}
 
 
 class FilesParams(BaseModel):
@@ -163,6 +183,8 @@ def files(task, params):
         file.write(b"half")
         raise KeyError
     partitions = [{"id": rank, "rows": [rank, rank + 1], "rank": rank} for rank in range(task.size)]
-    task.record("matrix", "weights", {"shape": [task.size, 1], "partitions": partitions})
+    task.group.channels.record(
+        "matrix", "weights", {"shape": [task.size, 1], "partitions": partitions}
+    )
     _stand(params.gates, task.rank, "result")
     return {"digest": digest}

@@ -15,13 +15,12 @@ from numpy.typing import NDArray
 
 from plait.errors import InputError, UsageError
 from plait.federation import Encoding
+from plait.federation.evaluate import Floats
 from plait.task import Algorithm, load_algorithms
 from plait.task.registry import ENTRY_POINT_GROUP
+from plait.task.run import MODEL_FILE as MODEL_FILE
+from plait.task.run import MODEL_FORMAT
 
-MODEL_FILE = "model.json"
-_FORMAT = 1
-
-Floats = NDArray[np.float64]
 Outputs = dict[str, NDArray[Any]]
 
 
@@ -50,7 +49,7 @@ class Model:
         saved = read(MODEL_FILE)
         try:
             document = json.loads(saved)
-            if not (is_newer := document["format"] > _FORMAT):
+            if not (is_newer := document["format"] > MODEL_FORMAT):
                 self.algorithm: str = document["algorithm"]
                 self.version: str = document["version"]
                 self.result: dict[str, Any] = document["result"]
@@ -96,7 +95,7 @@ def find_builtin(name: str) -> Algorithm | None:
 
 
 def find_algorithm(name: str) -> Algorithm:
-    if (found := find_builtin(name) or load_algorithms().get(name)) is None:
+    if (found := load_algorithms(only=name).get(name)) is None:
         raise InputError(f"the model's algorithm {name!r} is not installed here")
     return found
 

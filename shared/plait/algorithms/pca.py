@@ -6,20 +6,20 @@ import numpy as np
 from pydantic import Field
 from scipy import linalg
 
-from plait.algorithms.features import (
+from plait.algorithms.coordinates import (
     PointParams,
-    account,
     from_encoded,
-    is_sparse,
     read_points,
     recenter,
     require_finite,
     squared_norms,
-    stored_encoding,
     to_encoded,
 )
-from plait.algorithms.fitted import Floats, Model, Outputs, Rows
+from plait.algorithms.fitted import Model, Outputs, Rows
+from plait.algorithms.reporting import account, stored_encoding
 from plait.errors import DataError, InputError
+from plait.federation.blocks import is_sparse
+from plait.federation.evaluate import Floats
 from plait.task import Task, algorithm
 
 MAX_COLUMNS = 5_000

@@ -12,9 +12,10 @@ import numpy as np
 import polars as pl
 
 from plait.errors import DataError, InputError
-from plait.federation.encoding import Coded, Encoding, Level, bin_numbers, spell
+from plait.federation.encoding import Coded, Encoding, Level, bin_numbers
 from plait.federation.evaluate import Floats, Values
 from plait.federation.formula import Variable, full_codings
+from plait.federation.levels import level_name
 from plait.federation.quantiles import quantiles
 from plait.federation.recipe import Recipe
 from plait.federation.selection import Selection
@@ -133,11 +134,11 @@ def _reference_first(variable: Variable, levels: list[Level]) -> tuple[Level, ..
     if wanted is None:
         return tuple(levels)
     for level in levels:
-        if level == wanted or spell(level) == spell(wanted):
+        if level == wanted or level_name(level) == level_name(wanted):
             return (level, *(other for other in levels if other != level))
     raise InputError(
-        f"{variable.label!r} has no level {spell(wanted)!r} in the rows used; "
-        + suggest(spell(wanted), map(spell, levels))
+        f"{variable.label!r} has no level {level_name(wanted)!r} in the rows used; "
+        + suggest(level_name(wanted), map(level_name, levels))
     )
 
 

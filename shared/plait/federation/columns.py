@@ -6,23 +6,19 @@ in one site's file is raised by all, in the same words.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from plait.collective import Group
 from plait.errors import DataError
-from plait.federation.levels import agree_levels, level_name
+from plait.federation.levels import agree_levels
 from plait.federation.roster import Roster, outline
 from plait.policy import Policy
 from plait.readers import ColumnType, Source
 from plait.readers.tally import decide
 from plait.spec.part import Axis
-
-__all__ = ["Columns", "level_name"]
 
 
 class Columns:
@@ -117,22 +113,6 @@ class Columns:
             contents.frame({name: (self._own(name), types[name]) for name in batch})
             for batch in contents.batches([name for name in types if self.holds(name)])
         )
-
-    def dense(
-        self,
-        names: Sequence[str],
-        keep: NDArray[np.bool_] | None = None,
-        order: Literal["C", "F"] = "F",
-    ) -> NDArray[np.float64]:
-        """Numeric columns as a matrix with NaN for missing, of the rows in `keep` or of all."""
-        own = self._own_numeric(names)
-        contents = self._source.open()
-        rows = contents.rows if keep is None else int(keep.sum())
-        matrix = np.empty((rows, len(own)), order=order)
-        columns = (column for batch in contents.batches(own) for column in contents.numbers(batch))
-        for at, column in enumerate(columns):
-            matrix[:, at] = column if rows == contents.rows else column[keep]
-        return matrix
 
     def sparse(self, names: Sequence[str]) -> csr_array:
         """Numeric columns as a sparse matrix with NaN for missing."""

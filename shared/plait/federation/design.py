@@ -1,5 +1,7 @@
 """The matrix of a table's selected rows under an encoding, with what goes with each row."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -91,7 +93,8 @@ def build_design(
     held = sum(end - begin for begin, end in layout.intervals(selection.rank, 1))
     party.policy.check_parameters(party.site, held, rows)
 
-    label = _companion(selection, formula.response, encoding.label)
+    with _at(party.site):
+        label = _companion(selection, formula.response, encoding.label)
     weights = _companion(selection, recipe.weights)
     offsets = [_companion(selection, variable) for variable in formula.offsets]
     values = {
@@ -99,10 +102,8 @@ def build_design(
         for at, variable in enumerate(recipe.predictors)
         if variable in selection.values
     }
-    try:
+    with _at(party.site):
         local = mine.build(values, selection.plain, rows, unknown)
-    except DataError as error:
-        raise DataError(f"site {party.site!r}: {error}") from None
     design = DesignMatrix(party, local, layout, split=int(selection.by_columns))
     design.encoding, design.kept, design.counts = encoding, selection.kept, counts
     design.label, design.weights = label, weights
@@ -136,6 +137,15 @@ def apply_scaling(design: DesignMatrix) -> None:
         for whole in (design.encoding.center, design.encoding.scale)
     )
     rescale(design.local, center, scale)
+
+
+@contextmanager
+def _at(site: str) -> Iterator[None]:
+    """An encoding knows no site, so its errors get one here."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"site {site!r}: {error}") from None
 
 
 def _companion(

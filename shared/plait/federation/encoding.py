@@ -8,7 +8,6 @@ else the columns of a sparse file as they are.
 from collections.abc import Iterable, Mapping
 from itertools import product
 from math import prod
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -17,10 +16,10 @@ from numpy.typing import NDArray
 
 from plait.errors import DataError
 from plait.federation.blocks import Block, assemble_terms, rescale
-from plait.federation.columns import level_name
 from plait.federation.evaluate import Floats, Values, evaluate, is_missing, values_of
 from plait.federation.expression import Expression, names_in, parse_expression
-from plait.readers import ColumnType, FileSource, MemorySource, read_sparse, read_table
+from plait.federation.levels import level_name
+from plait.readers import ColumnType, Source, as_source, read_sparse, read_table
 from plait.spec.read import ReadOptions
 from plait.spec.strict import StrictModel
 
@@ -49,7 +48,7 @@ class Coded(StrictModel):
         if self.edges is not None:
             ends = ["-inf", *map(level_name, self.edges), "inf"]
             return [f"[{ends[int(n)]}, {ends[int(n) + 1]})" for n in self.levels or ()]
-        return [spell(level) for level in self.levels or ()]
+        return [level_name(level) for level in self.levels or ()]
 
     def encode(self, values: Values, unknown: Unknown = "error") -> Floats:
         """Numbers, or for a factor its levels' positions: -1 if unknown, NaN if missing."""
@@ -110,27 +109,32 @@ class Encoding(StrictModel):
         return [prod(self._width(*use) for use in term) for term in self.terms]
 
     def apply(
-        self, rows: Any, read: ReadOptions | None = None, unknown: Unknown = "error"
+        self,
+        rows: Any,
+        read: ReadOptions | Mapping[str, Any] | None = None,
+        unknown: Unknown = "error",
     ) -> Block:
         """The matrix of new rows: a file's path, a frame, a dict of columns or a list of dicts.
 
         A row gets NaN where a value is missing and has no fill, or is not finite. With
         `unknown="ignore"`, a level that was not agreed sets none of its factor's columns.
         """
-        source = _source(rows)
-        values, count = self._evaluate(self.variables, source, read)
+        source = as_source(rows, read)
+        values, count = self._evaluate(self.variables, source)
         plain = None
         if self.sparse_columns:
-            plain = read_sparse(source, list(self.sparse_columns), read)
+            plain = read_sparse(source, self.sparse_columns)
             count = plain.shape[0]
         block = self.build(dict(enumerate(values)), plain, count, unknown)
         return rescale(block, self.center, self.scale)
 
-    def offset(self, rows: Any, read: ReadOptions | None = None) -> Floats | float:
+    def offset(
+        self, rows: Any, read: ReadOptions | Mapping[str, Any] | None = None
+    ) -> Floats | float:
         """The sum of the model's offsets for new rows; 0 if it has none."""
         if not self.offsets:
             return 0.0
-        total: Floats = np.sum(self._evaluate(self.offsets, _source(rows), read)[0], axis=0)
+        total: Floats = np.sum(self._evaluate(self.offsets, as_source(rows, read))[0], axis=0)
         return total
 
     def build(
@@ -161,14 +165,12 @@ class Encoding(StrictModel):
             return [variable.name]
         return [f"{variable.name}={level}" for level in variable.level_names()[skipped:]]
 
-    def _evaluate(
-        self, variables: Iterable[Coded], source: Any, read: ReadOptions | None
-    ) -> tuple[list[Values], int]:
+    def _evaluate(self, variables: Iterable[Coded], source: Source) -> tuple[list[Values], int]:
         expressions = [variable.expression for variable in variables]
         types = {name: self.types[name] for e in expressions for name in names_in(e)}
         if not types and self.sparse_columns:
             return [], 0
-        frame = read_table(source, read, types or None)
+        frame = read_table(source, types or None)
         columns: Mapping[str, Values] = {name: values_of(frame[name]) for name in types}
         values = [evaluate(expression, columns, frame.height) for expression in expressions]
         finite = [
@@ -177,16 +179,6 @@ class Encoding(StrictModel):
         return finite, frame.height
 
 
-def spell(level: Level) -> str:
-    return str(level).lower() if isinstance(level, bool) else level_name(level)
-
-
 def bin_numbers(values: Floats, edges: Iterable[float]) -> Floats:
     """Bin 0 lies below the first edge, and an edge belongs to the bin above it."""
     return np.where(np.isnan(values), np.nan, np.searchsorted(list(edges), values, side="right"))
-
-
-def _source(rows: Any) -> Any:
-    if isinstance(rows, str | Path | FileSource | MemorySource):
-        return rows
-    return MemorySource(rows, "new rows")

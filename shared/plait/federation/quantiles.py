@@ -27,7 +27,7 @@ def quantiles(
     result = np.full((len(columns), len(probabilities)), np.nan)
     if not result.size:
         return result
-    keys = [np.sort(_to_keys(column[~np.isnan(column)])) for column in columns]
+    keys = [np.sort(to_keys(column[~np.isnan(column)])) for column in columns]
     counts = np.asarray(group.all_reduce(np.array([len(own) for own in keys], np.int64)))
     if not (filled := np.flatnonzero(counts)).size:
         return result
@@ -62,7 +62,8 @@ def _select(
     return np.asarray(least + offsets, np.uint64)
 
 
-def _to_keys(values: NDArray[np.float64]) -> NDArray[np.uint64]:
+def to_keys(values: NDArray[np.float64]) -> NDArray[np.uint64]:
+    """Unsigned integers in the same order as the floats."""
     bits = (values.astype(np.float64) + 0.0).view(np.uint64)  # Adding zero turns -0.0 into 0.0.
     return np.where(bits & _SIGN, ~bits, bits | _SIGN)
 

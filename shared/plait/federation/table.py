@@ -40,11 +40,12 @@ class FederatedTable:
     """
 
     def __init__(self, group: Group, source: Source, policy: Policy, axis: Axis = "rows") -> None:
-        self.group, self.site, self.policy, self.axis = group, source.site, policy, axis
+        self.site, self.policy, self.axis = source.site, policy, axis
         self.columns = Columns(group, source, policy, axis)
         self._party = Party(group, source.site, policy)
         self._source = source
         self._conditions: tuple[Expression, ...] = ()
+        self._mask: Mask | None = None
 
     @property
     def names(self) -> list[str]:
@@ -59,7 +60,7 @@ class FederatedTable:
             return FederationMap.split(0, columns.rows, len(columns.names), columns.sites)
         seen: set[str] = set()
         widths = []
-        for rank in range(self.group.size):
+        for rank in range(len(columns.sites)):
             widths.append(len(set(columns.held(rank)) - seen))
             seen.update(columns.held(rank))
         return FederationMap.split(1, widths, columns.rows[0], columns.sites)
@@ -69,6 +70,7 @@ class FederatedTable:
         narrowed = copy(self)
         if condition is not None:
             narrowed._conditions += tuple(_clauses(parse_expression(condition, "`where`")))
+            narrowed._mask = None
         return narrowed
 
     def disclose(self, what: str) -> None:
@@ -77,10 +79,12 @@ class FederatedTable:
 
     def mask(self) -> Mask:
         """Which of this part's rows pass `where`."""
-        selection = self._selection()
-        selection.load([], self._conditions)
-        selection.settle("keep", (), None)
-        return selection.kept
+        if self._mask is None:
+            selection = self._selection()
+            selection.load([], self._conditions)
+            selection.settle("keep", (), None)
+            self._mask = selection.kept
+        return self._mask.copy()
 
     def frame(self, names: Sequence[str]) -> pl.DataFrame:
         """This part's rows that pass `where`, as they were read."""

@@ -8,12 +8,12 @@ import polars as pl
 
 from plait.errors import DataError
 from plait.readers.cells import Notation
-from plait.readers.layout import Layout, detect_layout, is_own_header, offset_of_line
+from plait.readers.layout import Layout, detect_layout, is_own_header
 from plait.readers.names import fold, numbered
 from plait.readers.records import Records, find_records
 from plait.readers.sparse import looks_like_libsvm
 from plait.readers.table import Table, name_columns
-from plait.readers.text import blocks
+from plait.readers.text import blocks, offset_of_line
 from plait.spec.read import ReadOptions
 
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe|gesamt|totale|totaal", re.IGNORECASE)

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from plait.errors import DataError
 from plait.policy import Policy
 from plait.readers.edges_text import EdgeText, find_roles, refuse_faults
-from plait.readers.paths import find_files, locate
+from plait.readers.paths import locate
 from plait.readers.single import read_table
-from plait.readers.source import FileSource, Source
+from plait.readers.source import FileSource, Source, binary_format
 from plait.readers.text import read_text
 
 _SCHEMA = {"source": pl.String, "target": pl.String, "weight": pl.Float64}
@@ -64,9 +64,7 @@ def _frames(source: Source, policy: Policy, weighted: bool) -> Iterator[pl.DataF
         yield _from_table(source, policy, weighted)
         return
     part = source.part
-    files = find_files(source.folder, part)
-    policy.check_files(source.site, [file.name for file in files])
-    for file in files:
+    for file in source.files:
         source.files_read.append(file.name)
         where = locate(source.site, file.name)
         text = EdgeText(read_text(file.path, part.read.encoding, where)[0], part.read, where)
@@ -75,13 +73,9 @@ def _frames(source: Source, policy: Policy, weighted: bool) -> Iterator[pl.DataF
 
 
 def _is_binary(source: FileSource) -> bool:
-    if source.part.read.format is not None:
-        return source.part.read.format in ("parquet", "npy")
-    try:
-        with find_files(source.folder, source.part)[0].path.open("rb") as file:
-            return file.read(6).startswith((b"PAR1", b"\x93NUMPY"))
-    except OSError:  # reading it as text says why
-        return False
+    first = source.files[0]
+    found = source.part.read.format or binary_format(first.path, locate(source.site, first.name))
+    return found in ("parquet", "npy")
 
 
 def _from_table(source: Source, policy: Policy, weighted: bool) -> pl.DataFrame:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import polars as pl
 
 from plait.errors import DataError
-from plait.readers.text import blocks, line_at
+from plait.readers.text import blocks, line_at, offset_of_line
 from plait.spec.read import ReadOptions
 
 _SAMPLE_LINES = 200
@@ -96,9 +96,7 @@ class EdgeText:
 
     def __init__(self, data: bytes, options: ReadOptions, where: str) -> None:
         self._data, self._where, self._decimal = data, where, options.decimal
-        self._start, self._stop = 0, len(data)
-        for _ in range(min(options.skip_rows or 0, len(data))):
-            self._start = data.find(b"\n", self._start) + 1 or len(data)
+        self._start, self._stop = offset_of_line(data, options.skip_rows or 0), len(data)
         for _ in range(min(options.skip_footer or 0, len(data))):
             self._stop = data.rfind(b"\n", 0, max(self._stop - 1, 0)) + 1
         found = list(itertools.islice(_LINE.finditer(data, self._start, self._stop), _SAMPLE_LINES))

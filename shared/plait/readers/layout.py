@@ -10,6 +10,7 @@ from plait.errors import DataError
 from plait.readers.cells import Kind, Notation, judge
 from plait.readers.limits import MAX_LINE_BYTES
 from plait.readers.names import fold
+from plait.readers.text import offset_of_line
 from plait.spec.read import ReadOptions
 
 _SAMPLE_BYTES = 64 << 10
@@ -80,16 +81,6 @@ def is_own_header(data: bytes, layout: Layout) -> bool:
         return False
     lines = (layout.skipped, layout.above_data)
     return plain is not None and (plain.skipped, plain.above_data) == lines
-
-
-def offset_of_line(data: bytes, lines: int) -> int:
-    """The offset after so many lines, or the end."""
-    offset = 0
-    for _ in range(lines):
-        offset = data.find(b"\n", offset) + 1
-        if not offset:
-            return len(data)
-    return offset
 
 
 def _first_lines(data: bytes, skipped: int) -> list[str]:

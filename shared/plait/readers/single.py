@@ -1,7 +1,6 @@
 """Reading one table by itself, outside any job."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import polars as pl
 from scipy.sparse import csr_array
@@ -9,21 +8,15 @@ from scipy.sparse import csr_array
 from plait.errors import DataError
 from plait.readers.contents import Contents
 from plait.readers.names import Names
-from plait.readers.source import FileSource, Source
+from plait.readers.source import Source
 from plait.readers.sparse import is_feature
 from plait.readers.tally import decide
-from plait.spec.part import Part
-from plait.spec.read import ColumnType, ReadOptions
+from plait.spec.read import ColumnType
 from plait.spec.strict import suggest
 
 
-def read_table(
-    path: Path | str | Source,
-    read: ReadOptions | None = None,
-    types: Mapping[str, ColumnType] | None = None,
-) -> pl.DataFrame:
-    """A file's columns, as a job would read them. With `types`, just those, as those types."""
-    source = _source(path, read)
+def read_table(source: Source, types: Mapping[str, ColumnType] | None = None) -> pl.DataFrame:
+    """The columns, as a job would read them. With `types`, just those, as those types."""
     contents = source.open()
     if types is None:
         names = [*contents.names, *(f"x{index}" for index in contents.features or [])]
@@ -34,22 +27,12 @@ def read_table(
     return contents.frame({name: (own[name], type) for name, type in types.items()})
 
 
-def read_sparse(
-    path: Path | str | Source, names: Sequence[str], read: ReadOptions | None = None
-) -> csr_array:
-    """Numeric columns of a file, without their zeros."""
-    source = _source(path, read)
+def read_sparse(source: Source, names: Sequence[str]) -> csr_array:
+    """Numeric columns, without their zeros."""
     contents, own = source.open(), _find(source, names)
     if contents.features is None:
         _check_numbers(contents, own)
     return contents.sparse(own)
-
-
-def _source(path: Path | str | Source, read: ReadOptions | None) -> Source:
-    if isinstance(path, Source):
-        return path
-    real = Path(path).resolve()
-    return FileSource(real.parent, Part(site="", path=real.name, read=read or ReadOptions()))
 
 
 def _find(source: Source, names: Sequence[str]) -> list[str]:

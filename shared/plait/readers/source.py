@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,18 +13,20 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-from scipy.sparse import csr_array, issparse
+from pydantic import ValidationError
+from scipy.sparse import issparse
 
 from plait.errors import DataError, InputError
 from plait.readers.contents import Contents
 from plait.readers.delimited import DelimitedTable
 from plait.readers.paths import DataFile, find_files, locate
-from plait.readers.sparse import SparseTable, from_scipy, looks_like_libsvm, read_libsvm
+from plait.readers.sparse import from_scipy, looks_like_libsvm, read_libsvm
 from plait.readers.table import Table
 from plait.readers.text import read_text
 from plait.readers.typed import ArrayTable, FrameTable, open_npy, open_parquet
 from plait.spec.part import Part
 from plait.spec.read import Format, ReadOptions
+from plait.spec.strict import explain
 
 
 class Source(ABC):
@@ -56,10 +59,6 @@ class Source(ABC):
         return self._contents
 
     @abstractmethod
-    def fingerprint(self) -> str:
-        """A digest that changes when the part does."""
-
-    @abstractmethod
     def _open(self) -> Contents: ...
 
 
@@ -72,12 +71,12 @@ class FileSource(Source):
         self.part = part
 
     @cached_property
-    def _files(self) -> list[DataFile]:
+    def files(self) -> list[DataFile]:
         """Found once, so that the files which a policy has passed are the ones that are read."""
         return find_files(self.folder, self.part)
 
     def file_names(self) -> list[str]:
-        return [file.name for file in self._files]
+        return [file.name for file in self.files]
 
     def fingerprint(self) -> str:
         """A digest of the part and of its files' names and bytes, so equal for equal copies."""
@@ -90,7 +89,7 @@ class FileSource(Source):
 
     def _open(self) -> Contents:
         tables = []
-        for file in self._files:
+        for file in self.files:
             self.files_read.append(file.name)
             table = _open_file(file.path, self.part.read, locate(self.site, file.name))
             table.detected = {"file": file.name, **table.detected}
@@ -105,18 +104,6 @@ class MemorySource(Source):
         super().__init__(site, "table in memory")
         self._table = table
         self._options = read or ReadOptions()
-
-    def fingerprint(self) -> str:
-        """A digest of the table's names and cells."""
-        table = self._as_table()
-        digest = hashlib.sha256(repr((table.names, len(table.rows))).encode())
-        if isinstance(table, SparseTable):
-            matrix = csr_array(self._table)
-            for array in (matrix.data, matrix.indices, matrix.indptr):
-                digest.update(array.tobytes())
-        elif table.names:
-            digest.update(repr([column.to_list() for column in table.read(table.names)]).encode())
-        return digest.hexdigest()
 
     def _open(self) -> Contents:
         return Contents([self._as_table()], self._options)
@@ -140,6 +127,22 @@ class MemorySource(Source):
         return FrameTable(table.lazy(), names, self.where, "memory")
 
 
+def as_source(
+    rows: Any, read: ReadOptions | Mapping[str, Any] | None = None, site: str = ""
+) -> Source:
+    """The source of a file's path or of a table in memory. A source is given back as it is."""
+    if isinstance(rows, Source):
+        return rows
+    try:
+        options = ReadOptions.model_validate(read or {})
+    except ValidationError as error:
+        raise InputError(f"read: {explain(error)}") from None
+    if not isinstance(rows, str | os.PathLike):
+        return MemorySource(rows, site, options)
+    path = Path(rows).resolve()
+    return FileSource(path.parent, Part(site=site, path=path.name, read=options))
+
+
 def _series(name: str, column: Iterable[Any]) -> pl.Series:
     if isinstance(column, pl.Series):
         return column.alias(name)
@@ -160,7 +163,7 @@ def _series(name: str, column: Iterable[Any]) -> pl.Series:
 
 
 def _open_file(path: Path, options: ReadOptions, where: str) -> Table:
-    format = options.format or _binary_format(path, where)
+    format = options.format or binary_format(path, where)
     if format == "parquet":
         return open_parquet(path, options.names, where)
     if format == "npy":
@@ -178,7 +181,7 @@ def _open_file(path: Path, options: ReadOptions, where: str) -> Table:
     return table
 
 
-def _binary_format(path: Path, where: str) -> Format | None:
+def binary_format(path: Path, where: str) -> Format | None:
     """A file is known by its first bytes, whatever its name."""
     with _reading(path, where) as file:
         head = file.read(6)

@@ -55,6 +55,16 @@ def line_at(data: bytes, offset: int) -> int:
     return data.count(b"\n", 0, offset) + 1
 
 
+def offset_of_line(data: bytes, lines: int) -> int:
+    """The offset after so many lines, or the end."""
+    offset = 0
+    for _ in range(lines):
+        offset = data.find(b"\n", offset) + 1
+        if not offset:
+            return len(data)
+    return offset
+
+
 def blocks(data: bytes) -> Iterator[tuple[int, bytes]]:
     """Runs of whole lines with their offsets, small enough to take apart with NumPy."""
     start = 0

@@ -1,10 +1,15 @@
 """The base of every value that a user writes: immutable, and strict about names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few names, for a message."""
+    return ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -16,8 +21,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
         name.lower(), by_lower, 1
     ):
         return f"did you mean {by_lower[nearest[0]]!r}?"
-    names = list(by_lower.values())
-    return f"known: {', '.join(names[:20]) or 'none'}{', ...' if len(names) > 20 else ''}"
+    return f"known: {listed(list(by_lower.values())) or 'none'}"
 
 
 def explain(error: ValidationError) -> str:

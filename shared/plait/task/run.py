@@ -12,6 +12,7 @@ from plait.task.task import Task
 if TYPE_CHECKING:
     from plait.federation import FederatedTable
 
+MODEL_FILE = "model.json"
 MODEL_FORMAT = 1
 
 
@@ -32,11 +33,13 @@ def run_task(
     if disclosed and data is not None:
         data.disclose(disclosed)
     task = Task(group, host, data, seed, checkpoint_seconds)
-    group.channels.record = task.record
+    group.channels.record = lambda kind, name, value: host.record(
+        kind, name, results.to_plain(value)
+    )
     result = algorithm(task, parsed)
     document = results.encode(result) if group.rank == 0 else None
     if document is not None and algorithm.predict is not None:
-        with task.artifact("model.json") as sink:
+        with task.artifact(MODEL_FILE) as sink:
             head = {
                 "format": MODEL_FORMAT,
                 "algorithm": algorithm.name,

@@ -3,7 +3,7 @@
 import itertools
 import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import IO, TYPE_CHECKING, Any
 
@@ -13,7 +13,6 @@ from plait.collective import Group
 from plait.errors import InputError, UsageError
 from plait.task.host import Host
 from plait.task.meetings import Meetings
-from plait.task.results import to_plain
 from plait.task.state import Keeper, State
 
 if TYPE_CHECKING:
@@ -44,7 +43,8 @@ class Task:
         seed: int,
         checkpoint_seconds: float,
     ) -> None:
-        self.group, self.rank, self.size, self.seed = group, group.rank, group.size, seed
+        self.group, self.rank, self.size = group, group.rank, group.size
+        self.seed = seed % 2**128  # NumPy takes no negative one
         self._host, self._data, self._checkpoint_seconds = host, data, checkpoint_seconds
         self._keeper: Keeper | None = None
         self._has_steps = False
@@ -60,7 +60,7 @@ class Task:
         return self._data
 
     def _bits(self) -> np.random.PCG64:
-        entropy = np.random.SeedSequence(self.seed % 2**128, spawn_key=(self.rank, self._step))
+        entropy = np.random.SeedSequence(self.seed, spawn_key=(self.rank, self._step))
         return np.random.PCG64(entropy)
 
     def state(self, **fields: Any) -> State:
@@ -129,10 +129,6 @@ class Task:
         if not _ARTIFACT_NAME.fullmatch(name):
             raise UsageError(f"{name!r} is no artifact name; use letters, digits, '.', '_' and '-'")
         return self._host.write_artifact(name)
-
-    def record(self, kind: str, name: str, document: Mapping[str, Any]) -> None:
-        """Keep a small document with the job while it runs."""
-        self._host.record(kind, name, to_plain(document))
 
     def input(self, name: str, job: str | None = None) -> AbstractContextManager[IO[bytes]]:
         """A reader for an uploaded file or, with `job`, for an artifact of that job."""

@@ -17,6 +17,7 @@ from plait.algorithms.describe.summary import (
     summarise,
     withhold_all,
 )
+from plait.algorithms.params import Where
 from plait.errors import DataError, InputError
 from plait.federation.levels import level_name, lookalike_warning
 from plait.federation.quantiles import quantiles
@@ -40,7 +41,7 @@ class DescribeParams(StrictModel):
     categorical: list[str] = Field(
         default=[], description="Numeric columns whose values are to be counted as levels."
     )
-    where: str | None = Field(default=None, description="A condition that chooses the rows.")
+    where: Where = None
 
 
 @algorithm("describe", params=DescribeParams)
@@ -87,10 +88,8 @@ class _Study:
         self.is_split_by_columns = task.data.axis == "columns"
         if params.by is not None and self.is_split_by_columns:
             raise InputError("`by` needs a dataset that is split by rows")
-        data = task.data if params.where is None else task.data.where(params.where)
-        self.kept = data.mask()
-        rows = int(self.kept.sum())
-        self.policy.check_rows(task.data.site, rows)
+        self.table = task.data.where(params.where)
+        rows = int(self.table.mask().sum())
         self.grouping = Grouping({}, {}, False) if self.by is None else self._group_rows(self.by)
         sizes = [[level, size] for level, size in self.grouping.sizes.items()]
         told = task.group.all_gather([rows, sizes, self.grouping.has_unnamed])
@@ -100,10 +99,7 @@ class _Study:
         self.groups = self._site_groups(told) if self.is_by_site else self._column_groups(told)
 
     def _load(self, names: Sequence[str]) -> pl.DataFrame:
-        frame = self.columns.frame(names)
-        if frame.width and not self.kept.all():
-            frame = frame.filter(pl.Series(self.kept))
-        types = self.columns.types(names)
+        frame, types = self.table.frame(names), self.columns.types(names)
         return pl.DataFrame(
             [c.cast(pl.Boolean) if types[c.name] == "boolean" else c for c in frame]
         )

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait.algorithms.fitted import Floats
 from plait.collective import Group
+from plait.federation.evaluate import Floats
+from plait.federation.quantiles import to_keys
 
 _BITS_A_ROUND = 4
 _MOST_BINS = 1 << 14
@@ -65,8 +66,7 @@ class _Histogram:
     """Scores as unsigned integers in the same order, so that a bin is a range of those."""
 
     def __init__(self, sample: Sample) -> None:
-        bits, sign = (sample.scores + 0.0).view(np.uint64), np.uint64(1 << 63)
-        self._keys = np.where(bits & sign, ~bits, bits | sign)
+        self._keys = to_keys(sample.scores)
         self._running = np.append(0, np.cumsum(sample.weights))
 
     def count(self, lows: np.ndarray, width: np.uint64) -> Floats:

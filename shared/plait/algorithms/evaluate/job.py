@@ -7,10 +7,12 @@ import numpy as np
 from pydantic import Field
 
 from plait.algorithms.evaluate.scores import Scorer
-from plait.algorithms.features import Where, account
-from plait.algorithms.fitted import Floats, Model, Outputs, Rows, apply, find_algorithm
-from plait.errors import DataError, InputError
+from plait.algorithms.fitted import Model, Outputs, Rows, apply, find_algorithm
+from plait.algorithms.params import Where
+from plait.algorithms.reporting import account, refuse_rows
+from plait.errors import InputError
 from plait.federation import DesignMatrix
+from plait.federation.evaluate import Floats
 from plait.spec.strict import StrictModel
 from plait.task import Task, algorithm
 
@@ -57,15 +59,13 @@ def evaluate(task: Task, params: EvaluateParams) -> dict[str, Any]:
     design = table.encode(
         model.encoding, weights=params.weights, key=params.key, unknown=params.unknown
     )
-    if design.label is not None and model.classes:
-        _refuse(task, design, design.label < 0, "the label is none of the model's classes")
     offset, count = 0.0 if design.offset is None else design.offset, design.local.shape[0]
     rows = _SplitRows(task, design, offset) if by_columns else Rows(design.local, offset)
     outputs = apply(fitter, model, rows, count)
     for name, values in outputs.items():
         if values.dtype.kind == "f":
-            is_bad = ~np.isfinite(values).all(axis=tuple(range(1, values.ndim)))
-            _refuse(task, design, is_bad, f"the model's {name} are not finite")
+            is_bad = np.asarray(~np.isfinite(values).all(axis=tuple(range(1, values.ndim))))
+            refuse_rows(task, design, is_bad, f"the model's {name} are not finite")
 
     weights = np.ones(count) if design.weights is None else design.weights
     # Split by columns, every rank has every row's outputs, and one of them is enough.
@@ -85,7 +85,7 @@ def _score(scorer: Scorer, model: Model, design: DesignMatrix, outputs: Outputs)
         truth = labels[:, None] == np.arange(len(classes))
         return scorer.classification(outputs, truth.astype(np.float64))
     elif not classes and "probabilities" in outputs:
-        _refuse(task, design, (labels < 0) | (labels > 1), "the label must be between 0 and 1")
+        refuse_rows(task, design, (labels < 0) | (labels > 1), "the label must be between 0 and 1")
         return scorer.classification(outputs, np.column_stack([1 - labels, labels]))
     elif classes and "predictions" in outputs:
         actual = np.array(classes, object)[labels.astype(np.intp)]
@@ -96,12 +96,6 @@ def _score(scorer: Scorer, model: Model, design: DesignMatrix, outputs: Outputs)
         f"no score suits {model.algorithm!r}: that takes a label in its encoding, and "
         "`predictions` or `probabilities` among its outputs"
     )
-
-
-def _refuse(task: Task, design: DesignMatrix, faults: Any, problem: str) -> None:
-    if faults.any():
-        row = np.flatnonzero(design.kept)[faults.argmax()]
-        raise DataError(f"{task.data.columns.place(int(row))}: {problem}")
 
 
 def _doubts(scores: dict[str, Any]) -> Iterator[str]:

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from scipy.linalg import cholesky, qr_delete, solve_triangular
 from scipy.linalg.lapack import dtrtri
 
-from plait.algorithms.glm.families import Floats
 from plait.algorithms.glm.sums import Sums, triangular
+from plait.federation.evaluate import Floats
 
 _GRAM_CONDITION = 1e3
 _SURPLUS_CONDITION = 1e6

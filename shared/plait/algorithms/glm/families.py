@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import gammaln, logit, ndtr, ndtri, xlogy
 
-Floats = NDArray[np.float64]
+from plait.federation.evaluate import Floats
+
 FamilyName = Literal["gaussian", "binomial", "poisson", "gamma"]
 LinkName = Literal["identity", "log", "logit", "probit", "cloglog", "inverse", "sqrt"]
 

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait.algorithms.glm.factors import Factor, factorize, independent_columns, newton_step
-from plait.algorithms.glm.families import Floats
 from plait.algorithms.glm.sums import Problem, Sums
+from plait.federation.evaluate import Floats
 
 Outcome = Literal["converged", "separated", "stuck", "exhausted", "no start"]
 

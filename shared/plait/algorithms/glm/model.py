@@ -11,6 +11,7 @@ from plait.algorithms.glm.params import GlmParams
 from plait.algorithms.glm.prediction import predict_means
 from plait.algorithms.glm.summary import as_csv, coefficients, term_table, warnings_of
 from plait.algorithms.glm.sums import Problem
+from plait.algorithms.reporting import refuse_rows, stored_encoding
 from plait.errors import DataError, InputError
 from plait.federation import DesignMatrix
 from plait.task import Task, algorithm
@@ -54,11 +55,8 @@ def _pose(task: Task, params: GlmParams, design: DesignMatrix) -> Problem:
         )
     if not design.shape[1]:
         raise InputError("the formula leaves no term to estimate")
-    if len(faults := np.flatnonzero(~family.allows(y))):
-        place = task.data.columns.place(int(np.flatnonzero(design.kept)[faults[0]]))
-        raise DataError(
-            f"{place}: the {params.family} response {response.name!r} must be {family.support}"
-        )
+    must = f"the {params.family} response {response.name!r} must be {family.support}"
+    refuse_rows(task, design, ~family.allows(y), must)
     model, intercept = (family, LINKS[params.chosen_link]), design.encoding.intercept
     return Problem(task.group, model, design.local, y, design.weights, design.offset, intercept)
 
@@ -117,7 +115,7 @@ def _report(task: Task, params: GlmParams, design: DesignMatrix, fit: Fit) -> di
         "iterations": now.iterations,
         "converged": now.outcome == "converged",
         "warnings": warnings,
-        "encoding": design.encoding.model_dump(mode="json", exclude_defaults=True),
+        **stored_encoding(design),
     }
 
 

@@ -6,7 +6,9 @@ from typing import Self
 from pydantic import Field, field_validator, model_validator
 
 from plait.algorithms.glm.families import FAMILIES, FamilyName, LinkName
-from plait.federation import parse_expression, parse_formula
+from plait.algorithms.params import Where
+from plait.federation.expression import parse_expression
+from plait.federation.formula import parse_formula
 from plait.spec.strict import StrictModel
 
 
@@ -16,7 +18,7 @@ class GlmParams(StrictModel):
     link: LinkName | None = Field(None, description="By default the family's canonical link.")
     weights: str | None = Field(None, description="A column or expression of prior weights.")
     offset: str | None = Field(None, description="A column or expression, such as `log(years)`.")
-    where: str | None = Field(None, description="The condition that rows must meet.")
+    where: Where = None
     conf_level: float = Field(0.95, gt=0, lt=1, description="The level of the intervals.")
     max_iter: int = Field(100, ge=1, le=10_000, description="The most iterations to take.")
 
@@ -26,13 +28,6 @@ class GlmParams(StrictModel):
         if parse_formula(formula).response is None:
             raise ValueError("bad formula: it needs a response before the ~")
         return formula
-
-    @field_validator("where")
-    @classmethod
-    def _is_an_expression(cls, where: str | None) -> str | None:
-        if where is not None:
-            parse_expression(where, "condition")
-        return where
 
     @field_validator("weights", "offset")
     @classmethod

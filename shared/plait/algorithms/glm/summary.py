@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
-from plait.algorithms.glm.families import Floats
 from plait.algorithms.glm.fit import Fit
 from plait.algorithms.glm.params import GlmParams
 from plait.federation import DesignMatrix
+from plait.federation.evaluate import Floats
+from plait.spec.strict import listed
 
 
 def coefficients(fit: Fit, dispersion: float) -> tuple[Floats, Floats]:
@@ -65,13 +66,13 @@ def as_csv(terms: list[dict[str, Any]]) -> bytes:
 def warnings_of(fit: Fit, design: DesignMatrix) -> Iterator[str]:
     now, names = fit.progress, design.names
     if not now.kept.all():
-        aliased = _listed(list(compress(names, ~now.kept)))
+        aliased = listed(list(compress(names, ~now.kept)))
         yield f"aliased, being collinear with earlier terms, and so not estimated: {aliased}"
     if now.outcome == "separated":
         step = now.step.copy()
         step[0] -= fit.problem.center @ step
         pull = np.abs(step) * now.norms
-        growing = _listed(list(compress(names, pull > 1e-4 * pull.max())))
+        growing = listed(list(compress(names, pull > 1e-4 * pull.max())))
         yield (
             "separation: some rows are predicted perfectly, so no finite estimate exists and the "
             f"numbers mean nothing for: {growing}"
@@ -84,7 +85,3 @@ def warnings_of(fit: Fit, design: DesignMatrix) -> Iterator[str]:
         if width == 1:
             yield f"{variable.name!r} has only one level in the rows used, so nothing to contrast"
     yield from design.warnings
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import qr
 
-from plait.algorithms.glm.families import FAMILIES, LINKS, Family, Floats, Link
+from plait.algorithms.glm.families import FAMILIES, LINKS, Family, Link
 from plait.collective import Group
-from plait.federation import strips
+from plait.federation.blocks import strips
+from plait.federation.evaluate import Floats
 
 
 @dataclass(frozen=True)

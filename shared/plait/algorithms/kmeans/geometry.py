@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from plait.algorithms.features import is_sparse, squared_norms
-from plait.algorithms.fitted import Floats
+from plait.algorithms.coordinates import squared_norms
 from plait.compiled import compiled
-from plait.federation import strips
+from plait.federation.blocks import is_sparse, strips
+from plait.federation.evaluate import Floats
 
 Labels = NDArray[np.intp]
 

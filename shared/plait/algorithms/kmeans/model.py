@@ -6,24 +6,25 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from plait.algorithms.features import (
+from plait.algorithms.coordinates import (
     PointParams,
-    account,
     from_encoded,
     large_offsets,
     read_points,
     recenter,
     require_finite,
-    stored_encoding,
     subtract,
     to_encoded,
 )
-from plait.algorithms.fitted import Floats, Model, Outputs, Rows
+from plait.algorithms.fitted import Model, Outputs, Rows
 from plait.algorithms.kmeans.geometry import assign, distances_to_own
 from plait.algorithms.kmeans.points import Clusters, Points
 from plait.algorithms.kmeans.starts import PlusPlus, Splitting
+from plait.algorithms.reporting import account, stored_encoding
 from plait.errors import InputError
 from plait.federation import DesignMatrix
+from plait.federation.evaluate import Floats
+from plait.spec.strict import listed
 from plait.task import Task, algorithm
 
 _PLUS_PLUS = ("k-means++", "kmeans++")
@@ -122,8 +123,7 @@ def _given_centers(params: KmeansParams, design: DesignMatrix) -> Floats:
     if not isinstance(params.init, list):
         return np.empty((0, width))
     if any(len(center) != width for center in params.init):
-        names = ", ".join(design.names[:20]) + (", ..." if width > 20 else "")
-        raise InputError(f"each centre of `init` needs {width} numbers, for {names}")
+        raise InputError(f"each centre of `init` needs {width} numbers, for {listed(design.names)}")
     if np.abs(centers := to_encoded(np.array(params.init), design.encoding)).max() > 1e150:
         raise InputError("`init` has values too large to square")
     return centers

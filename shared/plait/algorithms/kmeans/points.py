@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from plait.algorithms.features import is_sparse
-from plait.algorithms.fitted import Floats
 from plait.algorithms.kmeans.geometry import Labels, assign, distances_to_own, pieces, sum_by_label
+from plait.federation.blocks import is_sparse
+from plait.federation.evaluate import Floats
 from plait.task import Task
 
 

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from plait.algorithms.features import is_sparse, squared_norms
-from plait.algorithms.fitted import Floats
+from plait.algorithms.coordinates import squared_norms
 from plait.algorithms.kmeans.geometry import distances_to_all, pieces
 from plait.algorithms.kmeans.points import Points
+from plait.federation.blocks import is_sparse
+from plait.federation.evaluate import Floats
 
 _SETTLING_ROUNDS = 4
 # Figures this close are tied, so that rounding, and with it the split, makes no choice.
@@ -19,7 +20,7 @@ class PlusPlus:
     """
 
     def __init__(self, points: Points, k: int, seed: int) -> None:
-        self._group, self._x, self._seed = points.group, points.x, seed % 2**128
+        self._group, self._x, self._seed = points.group, points.x, seed
         self._draws = 2 + int(np.log(k))
         self._norms = squared_norms(self._x)
         # Values of single rows have no place in a checkpoint. These follow from the centres.

@@ -3,12 +3,12 @@
 from typing import Any
 
 import numpy as np
-from scipy.sparse import issparse
 
 from plait.algorithms.linalg.operands import read_operand
 from plait.algorithms.linalg.params import AGGREGATES, LinalgParams, Uploaded
 from plait.errors import InputError
 from plait.federation import DesignMatrix, FederatedMatrix
+from plait.federation.blocks import dense
 from plait.task import Task, algorithm
 
 MAX_RESULT_CELLS = 10_000_000
@@ -34,7 +34,7 @@ def linalg(task: Task, params: LinalgParams) -> dict[str, Any]:
         raise InputError(f"`y` must be a number, and {params.y!r} is not")
     value = _product(task, params, x) if params.operand else _summary(task, params, x)
     value = value.collect() if isinstance(value, FederatedMatrix) else value
-    return {"value": _dense(value), "columns": x.names, "n": x.shape[0], "warnings": x.warnings}
+    return {"value": dense(value), "columns": x.names, "n": x.shape[0], "warnings": x.warnings}
 
 
 def _summary(task: Task, params: LinalgParams, x: DesignMatrix) -> Any:
@@ -68,7 +68,7 @@ def _product(task: Task, params: LinalgParams, x: DesignMatrix) -> Any:
         whole = x.broadcast(operand)
         return whole @ x if on_left else x @ whole
     mine = x.broadcast_sliced(operand, transposed=True)
-    return task.group.all_reduce(_dense(mine @ x.local if on_left else x.local @ mine))
+    return task.group.all_reduce(dense(mine @ x.local if on_left else x.local @ mine))
 
 
 def _operand(task: Task, params: LinalgParams) -> Any:
@@ -76,11 +76,6 @@ def _operand(task: Task, params: LinalgParams) -> Any:
         return np.array(params.operand, dtype=np.float64)
     with task.input(params.operand.file) as source:
         return read_operand(source, params.operand.file)
-
-
-def _dense(value: Any) -> Any:
-    is_sparse: bool = issparse(value)
-    return value.toarray() if is_sparse else value
 
 
 def _check_size(cells: int) -> None:

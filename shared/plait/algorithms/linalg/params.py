@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from plait.federation import parse_expression
+from plait.algorithms.params import Where
 from plait.spec.strict import StrictModel
 
 AGGREGATES = ("sum", "mean", "var", "min", "max")
@@ -38,7 +38,7 @@ class LinalgParams(StrictModel):
     ]
     columns: list[str] | None = Field(None, min_length=1, description="By default, all.")
     operand: list[float] | list[list[float]] | Uploaded | None = None
-    where: str | None = Field(None, description="The condition that rows must meet.")
+    where: Where = None
     missing: Literal["error", "drop", "impute"] = "error"
     key: str | None = Field(None, description="A column to compare between parts of columns.")
     axis: Literal[0] | None = Field(0, description="0 for a value a column, null for one in all.")
@@ -62,6 +62,4 @@ class LinalgParams(StrictModel):
         rows = self.operand if isinstance(self.operand, list) else []
         if len({len(row) for row in rows if isinstance(row, list)}) > 1:
             raise ValueError("the operand has rows of different lengths")
-        if self.where is not None:
-            parse_expression(self.where, "condition")
         return self

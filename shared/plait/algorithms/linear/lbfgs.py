@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from plait.algorithms.fitted import Floats
+from plait.federation.evaluate import Floats
 
 Outcome = Literal["converged", "stuck"] | None
 

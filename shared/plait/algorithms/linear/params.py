@@ -4,8 +4,8 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from plait.algorithms.features import Categorical, Missing, Names, Where
 from plait.algorithms.linear.losses import LossName
+from plait.algorithms.params import Categorical, Missing, Names, Where, check_label
 from plait.spec.strict import StrictModel
 
 
@@ -34,8 +34,7 @@ class LinearParams(StrictModel):
 
     @model_validator(mode="after")
     def _label_is_no_feature(self) -> Self:
-        if self.label.strip().casefold() in (n.strip().casefold() for n in self.features or ()):
-            raise ValueError(f"the label {self.label!r} is among the features")
+        check_label(self.label, self.features)
         return self
 
     @property

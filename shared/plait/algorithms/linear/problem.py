@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from plait.algorithms.features import is_sparse, large_offsets, require_finite, subtract
-from plait.algorithms.fitted import Floats
+from plait.algorithms.coordinates import large_offsets, require_finite, subtract
 from plait.algorithms.linear.losses import LOSSES, Loss
 from plait.algorithms.linear.params import LinearParams
 from plait.errors import DataError
-from plait.federation import DesignMatrix, strips
+from plait.federation import DesignMatrix
+from plait.federation.blocks import is_sparse, strips
+from plait.federation.evaluate import Floats
 from plait.task import Task
 
 # About the loss's second derivative, against which the penalty's is weighed.

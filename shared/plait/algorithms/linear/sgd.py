@@ -47,7 +47,7 @@ def fit_by_sgd(task: Task, params: LinearParams, problem: Problem, rows: list[in
     _check_batch(task, sizes[rank], (problem.shape[0] - 1) * problem.shape[1])
     stands_for = [held / max(size, 1) for held, size in zip(rows, sizes, strict=True)]
     factor = stands_for[rank] / max(stands_for)
-    batches = _Batches(rows[rank], sizes[rank], [task.seed % 2**128, rank])
+    batches = _Batches(rows[rank], sizes[rank], [task.seed, rank])
 
     state, rate = task.state(point=np.zeros(problem.shape)), params.learning_rate
     for step in task.steps(params.most_steps):

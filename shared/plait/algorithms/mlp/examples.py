@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from plait.algorithms.features import is_sparse
 from plait.algorithms.fitted import class_names
 from plait.algorithms.mlp.params import MlpParams
 from plait.errors import DataError, InputError
 from plait.federation import DesignMatrix
+from plait.federation.blocks import is_sparse
 from plait.federation.encoding import Coded
 from plait.task import Task
 

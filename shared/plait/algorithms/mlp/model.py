@@ -6,13 +6,13 @@ import numpy as np
 import safetensors.numpy
 from scipy import special
 
-from plait.algorithms.features import account, stored_encoding
 from plait.algorithms.fitted import Model, Outputs, Rows
 from plait.algorithms.mlp.batches import Batches
 from plait.algorithms.mlp.examples import Examples, read_examples
 from plait.algorithms.mlp.network import Network, count_weights, losses
 from plait.algorithms.mlp.params import MlpParams
 from plait.algorithms.mlp.training import diverged, train
+from plait.algorithms.reporting import account, stored_encoding
 from plait.errors import InputError
 from plait.task import Task, algorithm
 
@@ -38,10 +38,10 @@ def score_rows(model: Model, rows: Rows) -> Outputs:
 def mlp(task: Task, params: MlpParams) -> dict[str, Any]:
     """Train a neural network for classification or regression, with exact or compressed updates."""
     with np.errstate(over="ignore", invalid="ignore"):
-        examples, seed = read_examples(task, params), task.seed % 2**128
-        network = _new_network(task, params, examples, seed)
+        examples = read_examples(task, params)
+        network = _new_network(task, params, examples)
         own, pooled = examples.own_rows(task.rank), examples.design.shape[0]
-        batches = Batches(own, pooled, params.validation, params.batch_size, seed)
+        batches = Batches(own, pooled, params.validation, params.batch_size, task.seed)
         history = train(task, params, examples, batches, network)
         steps = params.epochs * batches.per_epoch
         training, *held_out = _score(task, examples, batches, network, steps)
@@ -72,7 +72,7 @@ def mlp(task: Task, params: MlpParams) -> dict[str, Any]:
     }
 
 
-def _new_network(task: Task, params: MlpParams, examples: Examples, seed: int) -> Network:
+def _new_network(task: Task, params: MlpParams, examples: Examples) -> Network:
     widths = [examples.design.shape[1], *params.widths, len(examples.classes) or 1]
     if (count := count_weights(widths)) > _MAX_WEIGHTS:
         raise InputError(
@@ -80,7 +80,7 @@ def _new_network(task: Task, params: MlpParams, examples: Examples, seed: int) -
         )
     task.data.policy.check_parameters(task.data.site, count, len(examples.targets))
     network = Network(widths)
-    network.randomize(np.random.default_rng(seed))
+    network.randomize(np.random.default_rng(task.seed))
     return network
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from plait.algorithms.features import Categorical, Missing, Names, Where
+from plait.algorithms.params import Categorical, Missing, Names, Where, check_label
 from plait.spec.strict import StrictModel
 
 Width = Annotated[int, Field(ge=1)]
@@ -48,8 +48,7 @@ class MlpParams(StrictModel):
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:
-        if self.label.strip().casefold() in (n.strip().casefold() for n in self.features or ()):
-            raise ValueError(f"the label {self.label!r} is among the features")
+        check_label(self.label, self.features)
         if self.exchange != "tail" and (self.staleness != 0 or self.fraction is not None):
             raise ValueError("`staleness` and `fraction` need `exchange: tail`")
         return self

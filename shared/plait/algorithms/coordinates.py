@@ -1,43 +1,18 @@
-"""What `kmeans`, `pca` and `linear` share: choosing rows and columns, and accounting for them."""
+"""Rows as points, dense or sparse, in coordinates in which a large offset costs no digits."""
 
-from collections import Counter
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import numpy as np
-from pydantic import AfterValidator, Field
+from pydantic import Field
 from scipy import sparse
 
-from plait.algorithms.fitted import Floats
+from plait.algorithms.params import Categorical, Missing, Names, Where
 from plait.errors import DataError, InputError
-from plait.federation import DesignMatrix, Encoding, parse_expression
+from plait.federation import DesignMatrix, Encoding
+from plait.federation.blocks import is_sparse
+from plait.federation.evaluate import Floats
 from plait.spec.strict import StrictModel
 from plait.task import Task
-
-
-def _is_a_condition(where: str | None) -> str | None:
-    if where is not None:
-        parse_expression(where, "condition")
-    return where
-
-
-def _has_no_repeats(names: list[str] | None) -> list[str] | None:
-    for name, count in Counter(name.strip().casefold() for name in names or ()).items():
-        if count > 1:
-            raise ValueError(f"{name!r} is given twice")
-    return names
-
-
-Where = Annotated[
-    str | None,
-    AfterValidator(_is_a_condition),
-    Field(description="The condition that rows must meet."),
-]
-Names = Annotated[list[str] | None, Field(min_length=1), AfterValidator(_has_no_repeats)]
-Categorical = Annotated[tuple[str, ...], Field(description="Columns of numbers that are codes.")]
-Missing = Annotated[
-    Literal["drop", "impute", "error"],
-    Field(description="Drop a row that lacks a value, impute the pooled mean or mode, or fail."),
-]
 
 
 class PointParams(StrictModel):
@@ -74,10 +49,6 @@ def from_encoded(points: Floats, encoding: Encoding) -> Floats:
     return np.asarray(points * np.array(encoding.scale or 1) + np.array(encoding.center or 0))
 
 
-def is_sparse(block: Any) -> bool:
-    return sparse.issparse(block)
-
-
 def squared_norms(x: Any) -> Floats:
     """Of each row of a dense or sparse block."""
     return np.asarray(x.multiply(x).sum(axis=1) if is_sparse(x) else np.einsum("ij,ij->i", x, x))
@@ -108,23 +79,3 @@ def require_finite(values: Floats, design: DesignMatrix) -> None:
     """Refuse a column whose figure, such as its variance, has overflowed."""
     if not (finite := np.isfinite(values)).all():
         raise DataError(f"{design.names[int(finite.argmin())]!r} has values too large to square")
-
-
-def account(task: Task, design: DesignMatrix, warnings: list[str]) -> dict[str, Any]:
-    """The end of a result: which rows were used, and what a reader should be told."""
-    is_shared = task.data.axis == "columns"
-    used: Counter[str] = Counter()
-    for counts in design.counts:
-        used[counts.site] = counts.used + (0 if is_shared else used[counts.site])
-    dropped = sum(counts.incomplete for counts in design.counts[: 1 if is_shared else None])
-    notes = [f"{dropped:,} row(s) with missing values were left out"] if dropped else []
-    return {
-        "n": design.shape[0],
-        "rows_by_site": dict(used),
-        "dropped": dropped,
-        "warnings": [*warnings, *notes, *design.warnings],
-    }
-
-
-def stored_encoding(design: DesignMatrix) -> dict[str, Any]:
-    return {"encoding": design.encoding.model_dump(mode="json", exclude_defaults=True)}
