@@ -280,3 +280,15 @@ def test_a_changed_environment_is_a_warning_and_changed_data_a_failure():
     run.lose(1)
     run.place().start(1, fingerprint="other", numpy="2.1")
     assert "'1.csv' at site 'site1' has changed" in run.job.error.message
+
+
+def test_another_version_of_an_algorithm_may_start_afresh_but_not_from_a_checkpoint():
+    run = Run().place()
+    run.start(1, algorithm="1")
+    run.lose(1)
+    run.place().start(1, algorithm="2")
+    run.store(3)
+    run.lose(1)
+    run.place().start(1, algorithm="3")
+    assert (run.job.attempt, run.job.error.kind) == (3, "AlgorithmChanged")
+    assert run.job.tasks[1].environment == {"algorithm": "2"}

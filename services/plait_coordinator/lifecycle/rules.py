@@ -82,6 +82,13 @@ def _start(job: JobState, rank: int, start: Start, now: float) -> Change:
             "put the old data back and resume the job, or submit it again"
         )
         return fail(job, rank, "DataChanged", message, now)
+    was, version = task.environment.get("algorithm"), start.environment.get("algorithm")
+    if job.checkpoint is not None and was not in (None, version):
+        message = (
+            f"the job's checkpoint is from version {was} of its algorithm, and site {task.site!r} "
+            f"now has version {version}; put the old back and resume the job, or submit it again"
+        )
+        return fail(job, rank, "AlgorithmChanged", message, now)
     job = replace(job, moved_at=now).with_task(
         rank, phase="running", fingerprint=start.fingerprint, environment=start.environment
     )
