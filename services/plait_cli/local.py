@@ -21,7 +21,7 @@ from plait.errors import InputError
 from plait_cli.child import STOP_SIGNALS, Child, Serve, Surroundings, next_news, undisturbed
 from plait_cli.logs import LogLevel
 from plait_coordinator.settings import Settings, admin_token
-from plait_worker.settings import cpu_count
+from plait_worker import preload
 
 if TYPE_CHECKING:
     from plait.api.client import Client
@@ -39,6 +39,8 @@ class Site:
 
 def sites_for(job: "JobSpec", folder: Path) -> list[Site]:
     """The sites that `job` names, each with `folder` as its data and enough slots."""
+    from plait_worker.settings import cpu_count
+
     if job.dataset is None:
         return [Site("local", folder, job.tasks or 1)]
     if isinstance(job.dataset, str):
@@ -53,7 +55,10 @@ def sites_for(job: "JobSpec", folder: Path) -> list[Site]:
 
 
 class LocalCluster:
-    """A context manager for the main thread. It leaves no process, and no file outside `state`."""
+    """A context manager for the main thread. It leaves no process, and no file outside `state`.
+
+    Entering it begins to load the libraries, and `start` brings the services up.
+    """
 
     url: str
     token: str
@@ -61,16 +66,14 @@ class LocalCluster:
 
     def __init__(
         self,
-        sites: Sequence[Site],
         *,
         policy: str,
-        only_algorithm: str | None = None,
+        only_algorithm: str = "",
         port: int = 0,
         state: Path | None = None,
         token: str | None = None,
         log_level: LogLevel = LogLevel.ERROR,
     ) -> None:
-        self._sites = sites
         self._policy = policy
         self._only_algorithm = only_algorithm
         self._port = port
@@ -78,11 +81,11 @@ class LocalCluster:
         self._given_token = token
         self._log_level = log_level
         self._children: list[Child] = []
-        self._stack = ExitStack()
+        self._stack, self._redis = ExitStack(), ExitStack()
 
     def __enter__(self) -> Self:
         try:
-            self._start()
+            self._prepare()
         except BaseException:
             self.__exit__()
             raise
@@ -92,14 +95,26 @@ class LocalCluster:
         with undisturbed():
             self._stack.close()
 
+    def start(self, sites: Sequence[Site]) -> None:
+        from plait.transport.server import LocalRedis
+
+        self._start_coordinator(self._redis.enter_context(LocalRedis()).url)
+
+        from plait.api.client import Client
+
+        # This loads the HTTP libraries, which the workers then inherit.
+        self.client = self._stack.enter_context(Client(self.url, self.token, patience=2.0))
+        self._start_workers(sites)
+        starting = set(self._children)
+        while starting:
+            starting.discard(next_news(self._children))
+
     def wait(self) -> NoReturn:
         """Block until a service stops, which raises `PlaitError`, or until Ctrl-C."""
         while True:
             next_news(self._children)
 
-    def _start(self) -> None:
-        from plait.transport.server import LocalRedis
-
+    def _prepare(self) -> None:
         for number in STOP_SIGNALS:
             # Under nohup SIGHUP is ignored, and stays so.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
@@ -109,33 +124,15 @@ class LocalCluster:
             scratch = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="plait-")))
             self._stack.callback(setattr, tempfile, "tempdir", tempfile.tempdir)
             tempfile.tempdir = str(scratch)
-        redis = self._stack.enter_context(LocalRedis())
-        surroundings = Surroundings(scratch, self._log_level)
+        self._surroundings = Surroundings(scratch, self._log_level)
+        self._stack.enter_context(self._redis)  # It outlasts the services.
         self._stack.callback(self._stop_children)
-        fork_servers = self._start_fork_servers(surroundings)
-        self._start_coordinator(redis.url, surroundings)
+        self._preloading, theirs = map(self._stack.enter_context, socket.socketpair())
+        with theirs:
+            self._add("fork servers", partial(_preload, theirs, self._only_algorithm))
 
-        from plait.api.client import Client
-
-        # This loads the HTTP libraries, which the workers then inherit.
-        self.client = self._stack.enter_context(Client(self.url, self.token, patience=2.0))
-        self._start_workers(fork_servers, surroundings)
-        starting = set(self._children)
-        while starting:
-            starting.discard(next_news(self._children))
-
-    def _start_fork_servers(self, surroundings: Surroundings) -> list[socket.socket]:
-        """The way to each site's."""
-        pairs = [socket.socketpair() for _ in self._sites]
-        with ExitStack() as handed_on:
-            ours = [self._stack.enter_context(end) for end, _ in pairs]
-            theirs = [handed_on.enter_context(end) for _, end in pairs]
-            serve = partial(_keep_fork_servers, theirs, self._only_algorithm)
-            self._add("fork servers", serve, surroundings)
-        return ours
-
-    def _start_coordinator(self, redis_url: str, surroundings: Surroundings) -> None:
-        state = self._state or surroundings.scratch / "state"
+    def _start_coordinator(self, redis_url: str) -> None:
+        state = self._state or self._surroundings.scratch / "state"
         self.token = admin_token(state, self._given_token)
         try:
             listener = socket.create_server(("127.0.0.1", self._port), backlog=128)
@@ -146,12 +143,13 @@ class LocalCluster:
             port = listener.getsockname()[1]
             self.url = f"http://127.0.0.1:{port}"
             settings = Settings(state=state, redis_url=redis_url, port=port, admin_token=self.token)
-            self._add("coordinator", partial(_serve_coordinator, settings, listener), surroundings)
+            self._add("coordinator", partial(_serve_coordinator, settings, listener))
 
-    def _start_workers(self, fork_servers: list[socket.socket], surroundings: Surroundings) -> None:
+    def _start_workers(self, sites: Sequence[Site]) -> None:
         from plait_worker import service, settings
 
-        for site, fork_server in zip(self._sites, fork_servers, strict=True):
+        fork_servers = preload.fork_servers(self._preloading, len(sites))
+        for site, fork_server in zip(sites, fork_servers, strict=True):
             chosen = settings.Settings(
                 url=self.url,
                 token=self.token,
@@ -162,11 +160,12 @@ class LocalCluster:
                 audit_log=self._state and self._state / f"{site.name}.audit.jsonl",
             )
             serve = partial(service.serve, chosen, fork_server=fork_server)
-            self._add(f"worker {site.name}", serve, surroundings)
+            with fork_server:
+                self._add(f"worker {site.name}", serve)
 
-    def _add(self, name: str, serve: Serve, surroundings: Surroundings) -> None:
+    def _add(self, name: str, serve: Serve) -> None:
         with undisturbed():
-            self._children.append(Child(name, serve, surroundings))
+            self._children.append(Child(name, serve, self._surroundings))
 
     def _stop_children(self) -> None:
         # Workers go first, since they checkpoint through the coordinator. Where the state is
@@ -179,13 +178,9 @@ class LocalCluster:
                 child.end(grace)
 
 
-def _keep_fork_servers(
-    controls: list[socket.socket], only_algorithm: str | None, on_ready: Callable[[], None]
-) -> None:
-    """They and their tasks are in this process's group, and so end with it at the latest."""
-    from plait_worker.launcher import start_fork_servers
-
-    started = start_fork_servers(controls, only_algorithm)
+def _preload(link: socket.socket, only_algorithm: str, on_ready: Callable[[], None]) -> None:
+    """The fork servers and their tasks are in this process's group, and end with it."""
+    started = preload.start(link, only_algorithm)
     on_ready()
     started.wait()
     signal.pause()  # A worker that loses its fork server starts another.

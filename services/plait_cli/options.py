@@ -6,14 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from plait.api import DEFAULT_URL as DEFAULT_URL
 from plait.errors import InputError
 
 if TYPE_CHECKING:
     from plait.api.client import Client
 
-DEFAULT_PORT = 8470
-DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}"
-DEFAULT_LEASE = 10.0
 
 _SECRETS = ("PLAIT_TOKEN", "PLAIT_ADMIN_TOKEN", "PLAIT_REDIS_URL", "PLAIT_DATABASE_URL")
 # Somebody is waiting at the prompt, and a wrong address is likelier than a restart.
@@ -39,6 +37,13 @@ def read_secret_files(environment: MutableMapping[str, str]) -> None:
         if not secret:
             raise InputError(f"{variable}_FILE names an empty file: {path}")
         environment[variable] = secret
+
+
+def hands_on(context: typer.Context) -> bool:
+    """Whether a subcommand follows. Flags that stand before its name count for it too."""
+    if context.invoked_subcommand is not None:
+        context.default_map = {context.invoked_subcommand: context.params}
+    return context.invoked_subcommand is not None
 
 
 def connect(url: str, token: str | None, ca: Path | None) -> "Client":

@@ -15,7 +15,8 @@ def render(algorithm: str, result: Mapping[str, Any]) -> str:
     layout = {"glm": regression, "describe": _description}.get(algorithm)
     if layout is None:
         # A model's encoding is long, and is there for `plait predict`.
-        return outline({name: value for name, value in result.items() if name != "encoding"})
+        unshown = {"encoding"} if result.get("warnings") != [] else {"encoding", "warnings"}
+        return outline({name: value for name, value in result.items() if name not in unshown})
     warnings = "\n".join(f"Warning: {plain(warning)}" for warning in result["warnings"])
     return "\n\n".join(filter(None, [*layout(result), warnings]))
 

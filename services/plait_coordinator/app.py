@@ -44,7 +44,7 @@ def create_app(coordinator: Coordinator) -> FastAPI:
     )
     app.state.coordinator = coordinator
     handle_errors(app)
-    app.add_middleware(Gate, hub=coordinator)
+    app.add_middleware(Gate, coordinator=coordinator)
     for routes in _GUARDED:
         app.include_router(routes.router, prefix="/v1", dependencies=[Depends(identify)])
     app.include_router(probes.router)

@@ -34,8 +34,8 @@ class _RevokedError(BaseException):
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, hub: Coordinator) -> None:
-        self._app, self._hub = app, hub
+    def __init__(self, app: ASGIApp, coordinator: Coordinator) -> None:
+        self._app, self._coordinator = app, coordinator
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route = scope.get("path", "").removeprefix(scope.get("root_path", ""))
@@ -51,7 +51,7 @@ class Gate:
             if body := message.get("body"):
                 allowance.used += len(body)
                 allowance.check(allowance.used)
-                authenticate(self._hub, headers)
+                authenticate(self._coordinator, headers)
             return message
 
         async def checked(message: Message) -> None:
@@ -71,7 +71,7 @@ class Gate:
 
     def _refusal(self, headers: Headers) -> ASGIApp | None:
         try:
-            authenticate(self._hub, headers)
+            authenticate(self._coordinator, headers)
         except HTTPException as error:
             return problem(error.status_code, error.detail, error.headers)
         return None

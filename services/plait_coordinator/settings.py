@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from plait.api import DEFAULT_PORT
 from plait.errors import InputError
 from plait.transport.urls import check_url
-
-MAX_UPLOAD_MIB = 8192
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Settings:
     state: Path
     redis_url: str = field(repr=False)
     host: str = "127.0.0.1"
-    port: int = 8470
+    port: int = DEFAULT_PORT
     lease: float = 10.0
     database_url: str | None = field(default=None, repr=False)
     admin_token: str | None = field(default=None, repr=False)
@@ -33,7 +32,7 @@ class Settings:
     public_redis_url: str | None = field(default=None, repr=False)
     ca: Path | None = None
     task_users: Literal["auto", "required", "off"] = "auto"
-    max_upload: int = MAX_UPLOAD_MIB
+    max_upload: int = 8192
     keep_days: float | None = None
 
     def __post_init__(self) -> None:

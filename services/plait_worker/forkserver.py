@@ -1,8 +1,7 @@
 """The process from which tasks are forked, so that each starts in milliseconds.
 
 It imports the libraries and runs nothing: a child that is forked after a Polars query or a torch
-operation hangs. It has one thread. When its worker goes, it kills the tasks and ends. For the
-workers of a local cluster, one process does the importing and then forks a server for each.
+operation hangs. It has one thread. When its worker goes, it kills the tasks and ends.
 
 A request is a task's number and a signal for it. Signal 0 starts it, and comes with its socket.
 """
@@ -26,6 +25,7 @@ from plait.api.schemas import AlgorithmInfo
 from plait.task import Algorithm, load_algorithms
 from plait_worker.launcher import REQUEST
 from plait_worker.messages import Catalogue, News, line
+from plait_worker.preload import own_control
 from plait_worker.task import process
 
 
@@ -95,23 +95,12 @@ class _ForkServer:
                     channel.sendall(b"\n" + line(News(exit_code=os.waitstatus_to_exitcode(status))))
 
 
-def _own_control(descriptors: list[str]) -> socket.socket:
-    """Fork until each worker's socket has a server, and give the one that this process serves."""
-    own, *others = (socket.socket(fileno=int(number)) for number in descriptors)
-    while others and os.fork() == 0:
-        own.close()
-        own, *others = others
-    for other in others:
-        other.close()
-    return own
-
-
 def main() -> None:
     # A signal to the whole process group is for the worker to act on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     logging.basicConfig(format="%(message)s")
-    algorithms = load_algorithms(only=sys.argv[1])
+    algorithms = load_algorithms(only=sys.argv[2])
     process.warm_up()
     gc.freeze()
     gc.enable()
@@ -125,7 +114,7 @@ def main() -> None:
         )
         for name, found in algorithms.items()
     ]
-    with _own_control(sys.argv[2:]) as control, suppress(ConnectionError):
+    with own_control(socket.socket(fileno=int(sys.argv[1]))) as control, suppress(ConnectionError):
         control.sendall(line(Catalogue(algorithms=infos)))
         _ForkServer(control, algorithms).run()
     os._exit(0)  # Unloading the libraries would hold up the worker's own end.

@@ -1,45 +1,17 @@
 """The worker's end of the fork server."""
 
-import os
 import socket
 import struct
 import subprocess
-import sys
 import threading
-from collections.abc import Sequence
 from contextlib import suppress
 
 from plait.api.schemas import AlgorithmInfo
 from plait.errors import PlaitError
+from plait_worker import preload
 from plait_worker.messages import Catalogue
 
 REQUEST = struct.Struct("!QB")
-
-# Threads do not survive a fork. A task raises these limits to its job's `threads`.
-_ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-
-
-def start_fork_servers(
-    controls: Sequence[socket.socket], only_algorithm: str | None = None
-) -> "subprocess.Popen[bytes]":
-    """A fork server on each of `controls`, which are closed here. They load the libraries once.
-
-    With `only_algorithm` they serve one job, and are ready sooner for loading nothing else.
-    """
-    descriptors = [control.fileno() for control in controls]
-    arguments = [only_algorithm or "", *map(str, descriptors)]
-    try:
-        # -P keeps a file in the current folder from being imported in place of a library.
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", "plait_worker.forkserver", *arguments],
-            pass_fds=descriptors,
-            stdin=subprocess.DEVNULL,
-            # A string's hash, and so a set's order, must be the same in every attempt.
-            env=os.environ | _ONE_THREAD | {"PYTHONHASHSEED": "0"},
-        )
-    finally:
-        for control in controls:
-            control.close()
 
 
 class Launcher:
@@ -50,8 +22,9 @@ class Launcher:
         self._count = 0
         self._process: subprocess.Popen[bytes] | None = None
         if control is None:
-            control, theirs = socket.socketpair()
-            self._process = start_fork_servers([theirs])
+            ours, theirs = socket.socketpair()
+            self._process = preload.start(theirs)
+            [control] = preload.fork_servers(ours, 1)
         self._control = control
 
     def catalogue(self) -> list[AlgorithmInfo]:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from plait_cli.options import DEFAULT_URL, AsJson, Ca, Token, Url, connect, flag
+from plait_cli.options import DEFAULT_URL, AsJson, Ca, Token, Url, connect, flag, hands_on
 from plait_cli.terminal import say, show, show_json, table
 
 sites_app = typer.Typer()
@@ -23,13 +23,6 @@ class Role(StrEnum):
     SITE = "site"
 
 
-def _hands_on(context: typer.Context) -> bool:
-    """Whether a subcommand follows. Flags that stand before its name count for it too."""
-    if context.invoked_subcommand is not None:
-        context.default_map = {context.invoked_subcommand: context.params}
-    return context.invoked_subcommand is not None
-
-
 @sites_app.callback(invoke_without_command=True)
 def sites(
     context: typer.Context,
@@ -39,7 +32,7 @@ def sites(
     ca: Ca = None,
 ) -> None:
     """List the sites, or add or remove one."""
-    if _hands_on(context):
+    if hands_on(context):
         return
     with connect(url, token, ca) as client:
         found = client.sites()
@@ -94,7 +87,7 @@ def tokens(
     ca: Ca = None,
 ) -> None:
     """List the tokens, or add or revoke one."""
-    if _hands_on(context):
+    if hands_on(context):
         return
     with connect(url, token, ca) as client:
         found = client.tokens()

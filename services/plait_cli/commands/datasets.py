@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from plait.errors import DataError
-from plait_cli.options import DEFAULT_URL, AsJson, Ca, Token, Url, connect
+from plait_cli.options import DEFAULT_URL, AsJson, Ca, Token, Url, connect, hands_on
 from plait_cli.terminal import say, show, show_json, table
 
 if TYPE_CHECKING:
@@ -26,10 +26,7 @@ def datasets(
     ca: Ca = None,
 ) -> None:
     """List the registered datasets, or add, show or remove one."""
-    if context.invoked_subcommand is not None:
-        # Flags that stand before the subcommand's name count too.
-        given = {"as_json": as_json, "url": url, "token": token, "ca": ca}
-        context.default_map = {context.invoked_subcommand: given}
+    if hands_on(context):
         return
     with connect(url, token, ca) as client:
         found = client.datasets()
@@ -93,6 +90,8 @@ def _describe(dataset: "Dataset", as_json: bool) -> None:
     if as_json:
         show_json(document)
     else:
+        for piece in document["map"]["pieces"] if document["map"] else ():
+            piece |= {axis: "{} to {}".format(*piece[axis]) for axis in ("rows", "columns")}
         fields = ("name", "state", "schema", "map")
         show(outline({key: document[key] for key in fields if document[key] is not None}))
     if dataset.state == "failed":

@@ -3,8 +3,9 @@
 import json
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -47,28 +48,15 @@ def run(
         raise typer.BadParameter("a --local cluster ends with this command", param_hint="--detach")
     _prepare(out, detach)
 
-    from plait.spec.job import parse_job
     from plait_cli.job_file import read_document
 
     document = read_document(job)
-    spec = parse_job(document)
-    if not local:
+    if local:
+        with _local_job(document, job.absolute().parent, policy or "open") as handle:
+            _finish(handle, as_json, out)
+    else:
         with connect(url, token, ca) as client:
             _see_through(client.submit(document), as_json, out, detach)
-        return
-
-    from plait_cli.local import LocalCluster, sites_for
-
-    folder = job.absolute().parent
-    operands = {name: folder / name for name in _operand_names(spec.params)}
-    for path in operands.values():
-        if not path.is_file():
-            raise InputError(f"params name the file {path.name!r}, which is not in {folder}")
-    sites = sites_for(spec, folder)
-    with LocalCluster(sites, policy=policy or "open", only_algorithm=spec.algorithm) as cluster:
-        for name, path in operands.items():
-            cluster.client.put_file(name, path)
-        _finish(cluster.client.submit(document), as_json, out)
 
 
 def resume(
@@ -109,12 +97,25 @@ def _prepare(out: Path | None, detach: bool) -> None:
     out.mkdir(parents=True, exist_ok=True)
 
 
-def _operand_names(value: object) -> Iterator[str]:
-    if isinstance(value, dict) and list(value) == ["file"] and isinstance(value["file"], str):
-        yield value["file"]
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _operand_names(item)
+@contextmanager
+def _local_job(document: dict[str, Any], folder: Path, policy: str) -> Iterator["JobHandle"]:
+    from plait_cli.local import LocalCluster, sites_for
+
+    algorithm = plain(str(document.get("algorithm")))[:200]
+    # Loading takes so much of a small job's time that it begins before the job is checked.
+    with LocalCluster(policy=policy, only_algorithm=algorithm) as cluster:
+        from plait.api.operands import files_named
+        from plait.spec.job import parse_job
+
+        spec = parse_job(document)
+        operands = {name: folder / name for name in files_named(spec.params)}
+        for path in operands.values():
+            if not path.is_file():
+                raise InputError(f"params name the file {path.name!r}, which is not in {folder}")
+        cluster.start(sites_for(spec, folder))
+        for name, path in operands.items():
+            cluster.client.put_file(name, path)
+        yield cluster.client.submit(spec)
 
 
 def _see_through(handle: "JobHandle", as_json: bool, out: Path | None, detach: bool) -> None:

@@ -11,9 +11,10 @@ from typing import Annotated
 import typer
 
 from plait_cli.logs import LogFormat, LogLevel, start_logging
-from plait_cli.options import DEFAULT_LEASE, DEFAULT_PORT, DEFAULT_URL, Ca, Url, flag
+from plait_cli.options import DEFAULT_URL, Ca, Url, flag
 from plait_cli.terminal import say, show
-from plait_coordinator.settings import MAX_UPLOAD_MIB
+from plait_coordinator.settings import Settings
+from plait_coordinator.settings import admin_token as kept_token
 
 AdminToken = Annotated[
     str | None,
@@ -48,7 +49,7 @@ def up(
         Path | None,
         flag("--state", "Keep jobs and the token here.", metavar="DIR", file_okay=False),
     ] = None,
-    port: Port = DEFAULT_PORT,
+    port: Port = Settings.port,
     slots: Slots = None,
     policy: Policy = "open",
     admin_token: AdminToken = None,
@@ -60,7 +61,6 @@ def up(
 
     folders = _folders_by_site(sites or ["local=."])
     cluster = LocalCluster(
-        [Site(name, folder, slots or cpu_count()) for name, folder in folders.items()],
         policy=policy,
         port=port,
         state=state,
@@ -68,6 +68,7 @@ def up(
         log_level=log_level,
     )
     with suppress(KeyboardInterrupt), cluster:
+        cluster.start([Site(name, data, slots or cpu_count()) for name, data in folders.items()])
         say(f"Plait is up at {cluster.url}. Ctrl-C stops it. In another terminal:")
         show(f"export PLAIT_URL={cluster.url} PLAIT_TOKEN={shlex.quote(cluster.token)}")
         cluster.wait()
@@ -79,8 +80,8 @@ def coordinator(
     ],
     redis_url: Annotated[str, flag("--redis-url", "Redis's address.", metavar="URL")],
     host: Annotated[str, flag("--host", "The address to listen on.", metavar="HOST")] = "127.0.0.1",
-    port: Port = DEFAULT_PORT,
-    lease: Lease = DEFAULT_LEASE,
+    port: Port = Settings.port,
+    lease: Lease = Settings.lease,
     database_url: Annotated[
         str | None, flag("--database-url", "By default SQLite, in the state folder.", metavar="URL")
     ] = None,
@@ -104,7 +105,7 @@ def coordinator(
     ] = TaskUsers.AUTO,
     max_upload: Annotated[
         int, flag("--max-upload", "The largest file or checkpoint.", metavar="MIB", min=1)
-    ] = MAX_UPLOAD_MIB,
+    ] = Settings.max_upload,
     keep_days: Annotated[
         float | None, flag("--keep-days", "Remove a job this long after its end.", metavar="DAYS")
     ] = None,
@@ -115,7 +116,6 @@ def coordinator(
     if (tls_cert is None) != (tls_key is None):
         raise typer.BadParameter("give both or neither", param_hint="--tls-cert/--tls-key")
     from plait_coordinator.server import serve
-    from plait_coordinator.settings import Settings
 
     start_logging("coordinator", log_level, log_format)
     settings = Settings(
@@ -169,10 +169,11 @@ def worker(
 ) -> None:
     """Run a worker, which runs tasks on a site's data."""
     from plait_worker.service import serve
-    from plait_worker.settings import Settings, cpu_count
+    from plait_worker.settings import Settings as WorkerSettings
+    from plait_worker.settings import cpu_count
 
     start_logging(f"worker {site}", log_level, log_format)
-    settings = Settings(
+    settings = WorkerSettings(
         url=url,
         token=token,
         site=site,
@@ -193,9 +194,7 @@ def token(
     admin_token: AdminToken = None,
 ) -> None:
     """Print the coordinator's admin token."""
-    from plait_coordinator import settings
-
-    show(settings.admin_token(state, admin_token, create=False))
+    show(kept_token(state, admin_token, create=False))
 
 
 def _default_audit_log(site: str) -> Path | None:

@@ -11,7 +11,7 @@ from starlette.datastructures import Headers
 
 from plait.api.credentials import Role
 from plait_coordinator.coordinator import Coordinator
-from plait_coordinator.routes.context import Hub
+from plait_coordinator.routes.context import ThisCoordinator
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,13 @@ class Caller:
 ADMIN = Caller("admin", "admin")
 
 
-def authenticate(hub: Coordinator, headers: Headers) -> Caller:
+def authenticate(coordinator: Coordinator, headers: Headers) -> Caller:
     scheme, _, secret = headers.get("Authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not (secret := secret.strip()):
         detail = "send a token in the header 'Authorization: Bearer ...', or set PLAIT_TOKEN"
-    elif hmac.compare_digest(secret.encode(), hub.admin_token.encode()):
+    elif hmac.compare_digest(secret.encode(), coordinator.admin_token.encode()):
         return ADMIN
-    elif token := hub.store.tokens.find(secret):
+    elif token := coordinator.store.tokens.find(secret):
         return Caller(token.name, token.role, token.site)
     else:
         detail = "the token is not valid at this coordinator, or has been revoked"
@@ -45,10 +45,12 @@ def authenticate(hub: Coordinator, headers: Headers) -> Caller:
 
 
 async def identify(
-    hub: Hub, request: Request, _: Annotated[object, Depends(HTTPBearer(auto_error=False))]
+    coordinator: ThisCoordinator,
+    request: Request,
+    _: Annotated[object, Depends(HTTPBearer(auto_error=False))],
 ) -> Caller:
     """The last argument puts the scheme into the OpenAPI document."""
-    return authenticate(hub, request.headers)
+    return authenticate(coordinator, request.headers)
 
 
 def _admit(*roles: Role) -> Callable[[Caller], Awaitable[Caller]]:

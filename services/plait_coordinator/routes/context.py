@@ -11,20 +11,20 @@ from plait_coordinator.store.jobs import StoredJob
 Row = TypeVar("Row")
 
 
-async def _hub(request: Request) -> Coordinator:
+async def _coordinator(request: Request) -> Coordinator:
     coordinator: Coordinator = request.app.state.coordinator
     return coordinator
 
 
-Hub = Annotated[Coordinator, Depends(_hub)]
+ThisCoordinator = Annotated[Coordinator, Depends(_coordinator)]
 Wait = Annotated[float, Query(ge=0, le=86_400, description="The most seconds to wait.")]
 Limit = Annotated[int, Query(ge=1, le=1000, description="The most items in a page.")]
 Cursor = Annotated[int | None, Query(ge=0, lt=2**63, description="The last page's `next`.")]
 
 
-def find_job(hub: Coordinator, id: str) -> StoredJob:
+def find_job(coordinator: Coordinator, id: str) -> StoredJob:
     """The job as it is now. Look it up again after any `await`."""
-    if not id.isalnum() or (job := hub.dispatcher.get(id)) is None:
+    if not id.isalnum() or (job := coordinator.dispatcher.get(id)) is None:
         raise HTTPException(404, f"there is no job {id!r}")
     return job
 

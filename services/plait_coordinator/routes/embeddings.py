@@ -9,7 +9,7 @@ from fastapi.concurrency import run_in_threadpool
 from plait.api.embeddings import Neighbor, Vector
 from plait.api.schemas import Page
 from plait_coordinator.routes.callers import READS
-from plait_coordinator.routes.context import Hub, find_job
+from plait_coordinator.routes.context import ThisCoordinator, find_job
 
 if TYPE_CHECKING:
     from plait_coordinator.embedding import Embedding
@@ -23,28 +23,32 @@ _FILES = ("ids.txt", "embeddings.npy")
 
 
 @router.get("/vector")
-async def get_vector(hub: Hub, id: str, node: Node) -> Vector:
+async def get_vector(coordinator: ThisCoordinator, id: str, node: Node) -> Vector:
     """A node's vector."""
-    cells = await _look_up(hub, id, node, lambda embedding, row: embedding.vectors(row))
+    cells = await _look_up(coordinator, id, node, lambda embedding, row: embedding.vectors(row))
     return Vector(node=node, vector=cells[0].tolist())
 
 
 @router.get("/neighbors")
 async def list_neighbors(
-    hub: Hub, id: str, node: Node, k: Annotated[int, Query(ge=1, le=1000)] = 10
+    coordinator: ThisCoordinator, id: str, node: Node, k: Annotated[int, Query(ge=1, le=1000)] = 10
 ) -> Page[Neighbor]:
     """The `k` other nodes whose vectors have the highest cosine with a node's, best first."""
-    nearest = await _look_up(hub, id, node, lambda embedding, row: embedding.nearest(row, k))
+    nearest = await _look_up(
+        coordinator, id, node, lambda embedding, row: embedding.nearest(row, k)
+    )
     return Page(items=[Neighbor(node=name, similarity=cosine) for name, cosine in nearest])
 
 
-async def _look_up(hub: Hub, id: str, node: str, answer: Callable[["Embedding", int], T]) -> T:
-    if (state := find_job(hub, id).state.state) != "succeeded":
+async def _look_up(
+    coordinator: ThisCoordinator, id: str, node: str, answer: Callable[["Embedding", int], T]
+) -> T:
+    if (state := find_job(coordinator, id).state.state) != "succeeded":
         raise HTTPException(409, f"job {id} has no embedding; it is {state}")
-    artifacts = hub.store.blobs.named(id, "artifact")
+    artifacts = coordinator.store.blobs.named(id, "artifact")
     if not artifacts.keys() >= set(_FILES):
         raise HTTPException(422, f"the algorithm of job {id} makes no embedding")
-    paths = [hub.store.folder.path(artifacts[name]) for name in _FILES]
+    paths = [coordinator.store.folder.path(artifacts[name]) for name in _FILES]
 
     def read() -> T:
         from plait_coordinator.embedding import Embedding  # NumPy loads only if it is needed

@@ -11,7 +11,7 @@ from plait_coordinator.coordinator import Coordinator
 from plait_coordinator.documents import job_document
 from plait_coordinator.lifecycle.events import Cancelled
 from plait_coordinator.routes.callers import READS, WRITES, Analyst, Caller
-from plait_coordinator.routes.context import Cursor, Hub, Limit, Wait, cut, find_job
+from plait_coordinator.routes.context import Cursor, Limit, ThisCoordinator, Wait, cut, find_job
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 
@@ -27,66 +27,77 @@ Key = Annotated[
 
 @router.post("", status_code=201)
 async def submit_job(
-    hub: Hub, caller: Analyst, spec: JobSpec, response: Response, key: Key = None
+    coordinator: ThisCoordinator,
+    caller: Analyst,
+    spec: JobSpec,
+    response: Response,
+    key: Key = None,
 ) -> Job:
     """Queue a job. It is on disk before this answers."""
     key = _scoped(caller, key)
-    if earlier := key and hub.store.jobs.with_key(key):
+    if earlier := key and coordinator.store.jobs.with_key(key):
         if earlier.submission.spec != spec or earlier.submission.resumed_from:
             raise _key_reused(earlier.id)
-        return _created(hub, earlier.id, response)
-    return _created(hub, admission.submit(hub, spec, caller.name, key), response)
+        return _created(coordinator, earlier.id, response)
+    return _created(coordinator, admission.submit(coordinator, spec, caller.name, key), response)
 
 
 @router.get("", dependencies=[READS])
 async def list_jobs(
-    hub: Hub, state: State | None = None, limit: Limit = 100, cursor: Cursor = None
+    coordinator: ThisCoordinator,
+    state: State | None = None,
+    limit: Limit = 100,
+    cursor: Cursor = None,
 ) -> Page[Job]:
     """Jobs, the newest first."""
-    jobs, after = cut(hub.store.jobs.newest(limit + 1, cursor, state), limit, lambda j: j.number)
-    items = [job_document(hub, hub.dispatcher.live.get(job.id, job)) for job in jobs]
+    jobs, after = cut(
+        coordinator.store.jobs.newest(limit + 1, cursor, state), limit, lambda j: j.number
+    )
+    items = [
+        job_document(coordinator, coordinator.dispatcher.live.get(job.id, job)) for job in jobs
+    ]
     return Page(items=items, next=after)
 
 
 @router.get("/{id}", dependencies=[READS])
-async def get_job(hub: Hub, id: str, wait: Wait = 0) -> Job:
+async def get_job(coordinator: ThisCoordinator, id: str, wait: Wait = 0) -> Job:
     """The job after `wait` seconds, or as soon as it has ended."""
-    await hub.changes.wait(id, lambda: id not in hub.dispatcher.live, wait)
-    return job_document(hub, find_job(hub, id))
+    await coordinator.changes.wait(id, lambda: id not in coordinator.dispatcher.live, wait)
+    return job_document(coordinator, find_job(coordinator, id))
 
 
 @router.post("/{id}/cancel", dependencies=[WRITES])
-async def cancel_job(hub: Hub, id: str) -> Job:
+async def cancel_job(coordinator: ThisCoordinator, id: str) -> Job:
     """End the job and stop its tasks. A job that has ended already stays as it is."""
-    hub.dispatcher.tell(id, Cancelled())
-    hub.dispatcher.schedule()
-    return job_document(hub, find_job(hub, id))
+    coordinator.dispatcher.tell(id, Cancelled())
+    coordinator.dispatcher.schedule()
+    return job_document(coordinator, find_job(coordinator, id))
 
 
 @router.post("/{id}/resume", status_code=201)
 async def resume_job(
-    hub: Hub, caller: Analyst, id: str, response: Response, key: Key = None
+    coordinator: ThisCoordinator, caller: Analyst, id: str, response: Response, key: Key = None
 ) -> Job:
     """Make a new job that goes on from a failed or cancelled job's last checkpoint."""
     key = _scoped(caller, key)
-    if earlier := key and hub.store.jobs.with_key(key):
+    if earlier := key and coordinator.store.jobs.with_key(key):
         if earlier.submission.resumed_from != id:
             raise _key_reused(earlier.id)
-        return _created(hub, earlier.id, response)
-    job = find_job(hub, id)
+        return _created(coordinator, earlier.id, response)
+    job = find_job(coordinator, id)
     if job.state.state not in ("failed", "cancelled"):
         detail = f"only a failed or cancelled job can be resumed; job {id} is {job.state.state}"
         raise HTTPException(409, detail)
-    return _created(hub, admission.resume(hub, job, caller.name, key), response)
+    return _created(coordinator, admission.resume(coordinator, job, caller.name, key), response)
 
 
 @router.delete("/{id}", status_code=204, dependencies=[WRITES])
-async def delete_job(hub: Hub, id: str) -> None:
+async def delete_job(coordinator: ThisCoordinator, id: str) -> None:
     """Remove an ended job with its result, artifacts, checkpoint and logs."""
-    job = find_job(hub, id)
+    job = find_job(coordinator, id)
     if not job.state.ended:
         raise HTTPException(409, f"job {id} is {job.state.state}; cancel it first")
-    hub.store.delete_job(id)
+    coordinator.store.delete_job(id)
 
 
 def _scoped(caller: Caller, key: str | None) -> str | None:
@@ -97,7 +108,7 @@ def _key_reused(job: str) -> HTTPException:
     return HTTPException(422, f"this Idempotency-Key made job {job} from a different request")
 
 
-def _created(hub: Coordinator, id: str, response: Response) -> Job:
-    hub.dispatcher.schedule()
+def _created(coordinator: Coordinator, id: str, response: Response) -> Job:
+    coordinator.dispatcher.schedule()
     response.headers["Location"] = f"/v1/jobs/{id}"
-    return job_document(hub, find_job(hub, id))
+    return job_document(coordinator, find_job(coordinator, id))

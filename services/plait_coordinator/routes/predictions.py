@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse
 
 from plait.api.predictions import PredictRequest
 from plait_coordinator.routes.callers import READS
-from plait_coordinator.routes.context import Hub, find_job
+from plait_coordinator.routes.context import ThisCoordinator, find_job
 
 router = APIRouter(prefix="/jobs/{id}", tags=["jobs"], dependencies=[READS])
 
@@ -18,12 +18,14 @@ _MAX_CELLS = 1 << 25
 
 
 @router.post("/predict", response_model=dict[str, list[Any]])
-async def predict_rows(hub: Hub, id: str, request: PredictRequest) -> JSONResponse:
+async def predict_rows(
+    coordinator: ThisCoordinator, id: str, request: PredictRequest
+) -> JSONResponse:
     """A built-in model's outputs: `predictions` and others, each with an entry for every row."""
-    if (state := find_job(hub, id).state.state) != "succeeded":
+    if (state := find_job(coordinator, id).state.state) != "succeeded":
         raise HTTPException(409, f"job {id} has no model; it is {state}")
-    artifacts = hub.store.blobs.named(id, "artifact")
-    files = {name: hub.store.folder.path(blob) for name, blob in artifacts.items()}
+    artifacts = coordinator.store.blobs.named(id, "artifact")
+    files = {name: coordinator.store.folder.path(blob) for name, blob in artifacts.items()}
     return await run_in_threadpool(_answer, id, files, request)
 
 

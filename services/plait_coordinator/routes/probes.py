@@ -5,7 +5,7 @@ from fastapi import APIRouter, HTTPException
 from fastapi.responses import PlainTextResponse
 
 from plait.api.schemas import Health
-from plait_coordinator.routes.context import Hub
+from plait_coordinator.routes.context import ThisCoordinator
 
 router = APIRouter(tags=["probes"])
 
@@ -17,17 +17,17 @@ async def alive() -> Health:
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-async def metrics(hub: Hub) -> PlainTextResponse:
+async def metrics(coordinator: ThisCoordinator) -> PlainTextResponse:
     """Totals over jobs and workers, for Prometheus."""
-    live = (job.state for job in hub.dispatcher.live.values())
-    text = hub.dispatcher.metrics.render(live, hub.roster.describe({}))
+    live = (job.state for job in coordinator.dispatcher.live.values())
+    text = coordinator.dispatcher.metrics.render(live, coordinator.roster.describe({}))
     return PlainTextResponse(text, media_type="text/plain; version=0.0.4")
 
 
 @router.get("/readyz")
-async def ready(hub: Hub) -> Health:
+async def ready(coordinator: ThisCoordinator) -> Health:
     """The database and Redis answer too, so jobs can run."""
-    hub.store.database.rows(sa.select(1))
-    if hub.redis.problem:
+    coordinator.store.database.rows(sa.select(1))
+    if coordinator.redis.problem:
         raise HTTPException(503, "Redis does not answer; see the coordinator's log")
     return Health()

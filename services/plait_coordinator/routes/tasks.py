@@ -8,11 +8,11 @@ from fastapi.responses import FileResponse
 
 from plait.api.work import Start
 from plait.spec.job import Name
-from plait_coordinator.admission import check_named, pin_input
+from plait_coordinator.inputs import check_named, pin_input
 from plait_coordinator.lifecycle.events import Started, Stored
 from plait_coordinator.lifecycle.state import Checkpoint, JobState
 from plait_coordinator.routes.callers import SiteCaller
-from plait_coordinator.routes.context import Hub
+from plait_coordinator.routes.context import ThisCoordinator
 from plait_coordinator.routes.transfer import DOWNLOAD, UPLOAD, receive, send
 from plait_coordinator.store.blobs import RESULT, Kind, checkpoint_name
 
@@ -21,28 +21,30 @@ router = APIRouter(prefix="/tasks/{job}/{attempt}/{rank}", tags=["tasks"])
 
 @dataclass(frozen=True)
 class _Task:
-    hub: Hub
+    coordinator: ThisCoordinator
     job: str
     attempt: int
     rank: int
 
     def check(self) -> JobState:
         """The job's state, if this task is live. An upload takes time, so check after it too."""
-        job = self.hub.dispatcher.live.get(self.job)
+        job = self.coordinator.dispatcher.live.get(self.job)
         if job is None or not job.state.is_live(self.attempt, self.rank):
             raise HTTPException(409, f"attempt {self.attempt} of job {self.job} is over")
         return job.state
 
     async def store(self, request: Request, kind: Kind, name: str, step: int | None = None) -> None:
-        async with receive(self.hub.store, request) as blob:
+        async with receive(self.coordinator.store, request) as blob:
             self.check()
-            self.hub.store.blobs.put(self.job, kind, name, blob)
+            self.coordinator.store.blobs.put(self.job, kind, name, blob)
             if step is not None:
-                self.hub.dispatcher.tell(self.job, Stored(self.attempt, self.rank, step))
+                self.coordinator.dispatcher.tell(self.job, Stored(self.attempt, self.rank, step))
 
 
-async def _live_task(hub: Hub, caller: SiteCaller, job: str, attempt: int, rank: int) -> _Task:
-    task = _Task(hub, job, attempt, rank)
+async def _live_task(
+    coordinator: ThisCoordinator, caller: SiteCaller, job: str, attempt: int, rank: int
+) -> _Task:
+    task = _Task(coordinator, job, attempt, rank)
     caller.act_for(task.check().tasks[rank].site)
     return task
 
@@ -53,7 +55,7 @@ LiveTask = Annotated[_Task, Depends(_live_task)]
 @router.put("/start", status_code=204)
 async def start_task(task: LiveTask, start: Start) -> None:
     """Record the data's fingerprint and the numeric environment, before any computing."""
-    task.hub.dispatcher.tell(task.job, Started(task.attempt, task.rank, start))
+    task.coordinator.dispatcher.tell(task.job, Started(task.attempt, task.rank, start))
     task.check()
 
 
@@ -69,7 +71,7 @@ async def put_checkpoint(
 @router.get("/checkpoint", **DOWNLOAD)
 async def get_checkpoint(task: LiveTask) -> FileResponse:
     """This rank's state at the last checkpoint that every rank stored."""
-    checkpoint, store = task.check().checkpoint, task.hub.store
+    checkpoint, store = task.check().checkpoint, task.coordinator.store
     name = checkpoint_name(checkpoint, task.rank) if checkpoint else ""
     if (blob := store.blobs.get(task.job, "checkpoint", name)) is None:
         raise HTTPException(404, f"job {task.job} has no checkpoint")
@@ -94,11 +96,11 @@ async def put_artifact(task: LiveTask, name: Name, request: Request) -> None:
 async def put_record(task: LiveTask, kind: Name, name: Name, document: dict[str, Any]) -> None:
     """Keep a small document with the job."""
     task.check()
-    task.hub.store.journal.put_record(task.job, kind, name, document)
+    task.coordinator.store.journal.put_record(task.job, kind, name, document)
 
 
 @router.get("/inputs/{name}", **DOWNLOAD)
 async def get_input(task: LiveTask, name: Name, source: Name | None = None) -> FileResponse:
     """An uploaded file, or an artifact of the job `source`. The job's params must name it."""
-    check_named(task.hub.dispatcher.live[task.job].submission.spec, name, source)
-    return send(task.hub.store, pin_input(task.hub.store, task.job, name, source))
+    check_named(task.coordinator.dispatcher.live[task.job].submission.spec, name, source)
+    return send(task.coordinator.store, pin_input(task.coordinator.store, task.job, name, source))

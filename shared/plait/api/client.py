@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from pydantic import ValidationError
 
+from plait.api import DEFAULT_URL
 from plait.api.connection import Connection
 from plait.api.credentials import (
     Enrolment,
@@ -28,8 +29,6 @@ from plait.api.schemas import AlgorithmInfo, Artifact, Dataset, Job, Page, State
 from plait.errors import InputError
 from plait.spec.job import DatasetSpec, JobSpec, parse_job
 from plait.spec.strict import StrictModel, explain
-
-DEFAULT_URL = "http://127.0.0.1:8470"
 
 
 class Client:
