@@ -1,6 +1,7 @@
 """Stores what later versions are held to. Run `python -m tests.promises.store` for a release.
 
-It rewrites openapi.json. With a name, it also adds a state folder; one that is there never changes.
+It rewrites openapi.json and names.json. With a name, it also adds a state folder; one that is there
+never changes.
 """
 
 import json
@@ -13,7 +14,9 @@ from pathlib import Path
 
 from plait.transport.server import LocalRedis
 from plait_coordinator.app import create_app
-from tests.support.cluster import ROOT, Cluster, eventually
+from tests.promises.names import names
+from tests.support.cluster import Cluster, eventually
+from tests.support.command import ROOT
 
 HERE = Path(__file__).parent
 PENGUINS = {"parts": [{"site": "north", "path": f"{name}.csv"} for name in ("biscoe", "dream")]}
@@ -56,5 +59,7 @@ def store_state(target):
 
 if __name__ == "__main__":
     (HERE / "openapi.json").write_text(json.dumps(create_app(None).openapi(), indent=1) + "\n")
+    lines = [f" {json.dumps(name)}: {json.dumps(entry)}" for name, entry in names().items()]
+    (HERE / "names.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     for name in sys.argv[1:]:
         store_state(HERE / f"state-{name}")

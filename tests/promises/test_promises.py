@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import re
 import shutil
 import sqlite3
 from contextlib import closing
@@ -10,11 +11,23 @@ from contextlib import closing
 import pytest
 
 from plait_coordinator.app import create_app
+from tests.promises.names import names
 from tests.promises.store import DESCENT, HERE
 from tests.support.cluster import Cluster
 
 STORED = json.loads((HERE / "openapi.json").read_text())
 WORDING = {"description", "summary", "title", "operationId", "tags", "examples"}
+NAMES = json.loads((HERE / "names.json").read_text())
+
+
+def schemas_in(part):
+    """The names of the stored schemas that `part` refers to, at any depth."""
+    for name in re.findall(r'"#/components/schemas/([^"]+)"', json.dumps(part)):
+        yield from (name, *schemas_in(STORED["components"]["schemas"][name]))
+
+
+OPERATIONS = [operation for path in STORED["paths"].values() for operation in path.values()]
+INPUTS = set(schemas_in([operation.get("requestBody") for operation in OPERATIONS]))
 
 
 def breaks(old, new, place=""):
@@ -23,8 +36,9 @@ def breaks(old, new, place=""):
         for key in old:
             if key not in WORDING or place.endswith("/properties"):
                 yield from breaks(old[key], new.get(key), f"{place}/{key}")
-        is_input = place.endswith(("Spec", "ReadOptions"))
-        if is_input and isinstance(wanted := new.get("required"), list):
+        if place.removeprefix("/schemas/") in INPUTS and isinstance(
+            wanted := new.get("required"), list
+        ):
             yield from (
                 f"{place} requires {name}" for name in wanted if name not in old.get("required", ())
             )
@@ -54,6 +68,7 @@ def test_the_rest_api_has_all_that_it_had():
         lambda api: api["paths"].pop("/v1/jobs/{id}/cancel"),
         lambda api: api["components"]["schemas"]["Job"]["properties"].pop("step"),
         lambda api: api["components"]["schemas"]["JobSpec"]["required"].append("seed"),
+        lambda api: api["components"]["schemas"]["TokenRequest"]["required"].append("site"),
         lambda api: api["paths"]["/v1/jobs"]["get"]["parameters"].append(
             {"name": "owner", "required": True}
         ),
@@ -62,6 +77,39 @@ def test_the_rest_api_has_all_that_it_had():
 def test_a_break_is_seen(change):
     change(changed := copy.deepcopy(STORED))
     assert len(api_breaks(changed)) == 1
+
+
+def name_breaks(new):
+    for name, was in NAMES.items():
+        if (now := new.get(name)) is None:
+            yield f"{name} has gone"
+            continue
+        lost = {*was["required"], *was["optional"]} - {*now["required"], *now["optional"]}
+        yield from (f"{name} lacks {each}" for each in lost)
+        yield from (f"{name} requires {each}" for each in {*now["required"]} - {*was["required"]})
+        if now["in_order"][: len(was["in_order"])] != was["in_order"]:
+            yield f"{name} takes its arguments in another order"
+
+
+def test_the_command_and_the_client_take_all_that_they_took():
+    assert list(name_breaks(names())) == []
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda now: now.pop("plait sites add"),
+        lambda now: now["plait run"]["optional"].remove("--out"),
+        lambda now: now["plait logs"]["optional"].remove("-f"),
+        lambda now: now["plait jobs"]["optional"].remove("--only=failed"),
+        lambda now: now["plait worker"]["required"].append("--slots"),
+        lambda now: now["plait predict"]["in_order"].reverse(),
+        lambda now: now.pop("JobHandle.cancel"),
+    ],
+)
+def test_a_lost_command_flag_or_method_is_seen(change):
+    change(changed := names())
+    assert len(list(name_breaks(changed))) == 1
 
 
 @pytest.mark.parametrize("stored", sorted(HERE.glob("state-*")), ids=lambda folder: folder.name)
