@@ -1,6 +1,7 @@
 """The jobs that chaos is let loose on. A new algorithm joins with a line in `JOBS`.
 
-Each should run for about a second, so that a fault can land in any of its phases.
+Each should run for about a second, so that a fault can land in any of its phases. A `model` is
+the name of another job here, which is run first.
 """
 
 import numpy as np
@@ -37,6 +38,8 @@ JOBS = {
         l1_ratio=0.5,
     ),
     "linear by sgd": _job("linear", "parquet", loss="squared", label="y", features=FEATURES, **SGD),
+    "evaluate": _job("evaluate", "parquet", model="glm"),
+    "inspect": _job("inspect", "parquet"),
     "mlp": _job("mlp", "parquet", **MLP),
     "mlp on a tail": _job("mlp", "parquet", exchange="tail", momentum=0.5, **MLP),
     "graph_embedding": _job("graph_embedding", "edges", order="both", dim=16, samples=600_000),

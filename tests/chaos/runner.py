@@ -52,13 +52,18 @@ def _outputs(job):
 
 
 def _undisturbed(scene, name):
-    job = scene.client.submit(JOBS[name])
+    """The job to submit, its outputs and its seconds."""
+    spec = JOBS[name]
+    if model := spec["params"].get("model"):
+        fitted = scene.client.submit(JOBS[model]).wait(HUNG_SECONDS)
+        spec = spec | {"params": spec["params"] | {"model": fitted.id}}
+    job = scene.client.submit(spec)
     outputs, ended = _outputs(job), job.status()
-    return outputs, (ended.ended_at - ended.started_at).total_seconds()
+    return spec, outputs, (ended.ended_at - ended.started_at).total_seconds()
 
 
-def _trial(scene, number, name, fault, random, expected, seconds):
-    spec = JOBS[name] | {"checkpoint_seconds": random.choice([0, 0.1, 0.1, 30])}
+def _trial(scene, number, name, fault, random, spec, expected, seconds):
+    spec = spec | {"checkpoint_seconds": random.choice([0, 0.1, 0.1, 30])}
     delay, problem, has_struck = random.uniform(0, seconds), None, False
     for _ in range(_TRIES):
         job = scene.client.submit(spec)

@@ -1,6 +1,13 @@
 import pytest
 
+from plait.task import load_algorithms
+from tests.chaos.jobs import JOBS
 from tests.chaos.runner import run_trials
+
+
+def test_every_built_in_algorithm_has_a_job():
+    built_in = {name for name, known in load_algorithms().items() if known.builtin}
+    assert built_in - {job["algorithm"] for job in JOBS.values()} == set()
 
 
 @pytest.mark.slow

@@ -133,6 +133,7 @@ def test_a_cancelled_job_is_resumed_from_its_checkpoint(run, ask, client, tmp_pa
 def test_datasets_are_added_listed_shown_and_removed(ask, plait, cluster, tmp_path):
     added = ask("datasets", "add", "points", RIDGE / "job.yaml")
     assert added.status == 0
+    assert re.search(r"^ +0 to \d+ +0 to 3 +local", added.out, re.MULTILINE)
     assert re.search(r"^points +ready +local", ask("datasets").out, re.MULTILINE)
     address = ["--url", cluster["PLAIT_URL"], "--token", cluster["PLAIT_TOKEN"]]
     assert plait("datasets", *address, "show", "points").out == added.out

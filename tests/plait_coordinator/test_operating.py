@@ -6,6 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from plait.api.work import Progress
 from plait_coordinator import curves
 from tests.support.cluster import Cluster, eventually
+from tests.support.gates import Gate
 
 
 def scrape(cluster):
@@ -27,6 +28,17 @@ def test_metrics_count_jobs_recoveries_bytes_and_time(cluster, study):
     assert added[("plait_sent_bytes_total",)] == sum(job.metrics["bytes_sent"] for job in jobs)
     assert added[("plait_collective_seconds_total",)] > 0
     assert (after["plait_workers", "online"], after["plait_jobs", "running"]) == (2, 0)
+
+
+def test_the_tail_lag_counts_the_undrained_puts_of_a_running_job(cluster, tmp_path):
+    gate = Gate(tmp_path, rank=0, moment="step")
+    params = {"puts": 3, "gates": [gate.spec]}
+    job = cluster.client.submit({"algorithm": "laggard", "tasks": 2, "params": params})
+    gate.reached()
+    eventually(lambda: scrape(cluster)[("plait_tail_lag",)] == 3, "the lag to show")
+    gate.open()
+    assert job.result(60) == {"total": [3] * 4}
+    assert scrape(cluster)[("plait_tail_lag",)] == 0
 
 
 def test_a_curve_ends_at_the_last_report(cluster):

@@ -19,10 +19,10 @@ import psutil
 from plait.api.client import Client
 from plait.transport.shards import find_shards
 from plait.transport.urls import trusting
+from tests.support.command import ROOT, install_algorithms
 from tests.support.postgres import Postgres
 
-ROOT = Path(__file__).parents[2]
-TRIALS = ("descent", "misbehave", "files")
+TRIALS = ("descent", "misbehave", "files", "laggard")
 
 _MAIN = """
 import json, logging, os, pathlib, sys, threading
@@ -139,11 +139,8 @@ class Cluster:
         self._exits = contextlib.ExitStack()
 
     def __enter__(self):
-        info = self.folder / "packages" / "trials-1.dist-info"
-        info.mkdir(parents=True, exist_ok=True)
-        (info / "METADATA").write_text("Metadata-Version: 2.1\nName: trials\nVersion: 1\n")
-        points = [f"{name} = tests.support.trials:{name}" for name in TRIALS]
-        (info / "entry_points.txt").write_text("\n".join(["[plait.algorithms]", *points]))
+        points = {name: f"tests.support.trials:{name}" for name in TRIALS}
+        install_algorithms(self.folder / "packages", points)
         with self._exits:
             self._choose_database()
             self.start_coordinator()

@@ -43,15 +43,18 @@ def assert_is_the_pooled_fit(result):
         assert term["std_error"] == pytest.approx(pooled.bse[names[term["term"]]], rel=1e-8)
 
 
+def install_algorithms(folder, points):
+    """Give a process that has `folder` on its PYTHONPATH these entry points."""
+    lines = ["[plait.algorithms]", *(f"{name} = {target}" for name, target in points.items())]
+    metadata = folder / "algorithms-1.dist-info"
+    metadata.mkdir(parents=True, exist_ok=True)
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: algorithms\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text("\n".join(lines))
+
+
 def install_examples(folder):
     """Make `ridge` and `chatter` entry points for a process with the returned PYTHONPATH."""
     project = tomllib.loads((RIDGE / "pyproject.toml").read_text())["project"]
-    points = project["entry-points"]["plait.algorithms"] | {
-        "chatter": "tests.support.chatter:chatter"
-    }
-    lines = ["[plait.algorithms]", *(f"{name} = {target}" for name, target in points.items())]
-    metadata = folder / "examples-1.dist-info"
-    metadata.mkdir(parents=True)
-    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: examples\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text("\n".join(lines))
+    points = project["entry-points"]["plait.algorithms"]
+    install_algorithms(folder, points | {"chatter": "tests.support.chatter:chatter"})
     return os.pathsep.join(map(str, (folder, RIDGE, ROOT)))

@@ -2,12 +2,12 @@
 
 import json
 import secrets
-import socket
 import subprocess
 
 import pytest
 
 from plait.api.client import Client
+from plait.transport.server import free_port
 from tests.support import images
 from tests.support.command import ROOT, environment
 
@@ -38,8 +38,7 @@ class Stack:
     def __init__(self, program, data):
         self.program = program
         self.name = f"plaittest{secrets.token_hex(4)}"
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self.images = [self.name]
         self.environment = environment(
             COMPOSE_PROJECT_NAME=self.name,

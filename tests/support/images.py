@@ -19,7 +19,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-_ROOT = Path(__file__).parents[2]
+from tests.support.command import ROOT
 
 
 @dataclass(frozen=True)
@@ -95,12 +95,12 @@ def python_for_builds():
 def build_plait(*options):
     base = f"--build-arg=PYTHON_IMAGE={python_for_builds()}"
     command = ["docker", "build", "--force-rm", "-f", "deploy/Dockerfile", base, *options, "."]
-    subprocess.run(command, cwd=_ROOT, check=True)
+    subprocess.run(command, cwd=ROOT, check=True)
 
 
 def _pins_for_stand_in():
     debian = {"python_version": "3.11", "python_full_version": "3.11.2", "sys_platform": "linux"}
-    lines = (_ROOT / "requirements/runtime.txt").read_text().splitlines()
+    lines = (ROOT / "requirements/runtime.txt").read_text().splitlines()
     return [
         f"{pin.name}{pin.specifier}"
         for pin in map(Requirement, lines)

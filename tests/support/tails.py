@@ -1,6 +1,5 @@
 """Every rank's end of one tail, for a test to drive from a single thread."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -9,6 +8,7 @@ import redis
 
 import plait
 from plait.transport.keys import group_pattern
+from tests.support.cluster import eventually as eventually
 from tests.support.ranks import keys_of, new_name
 
 
@@ -46,10 +46,3 @@ def held_by_redis(url, name):
         keys = list(client.scan_iter(group_pattern(name), count=1000))
         chunks = sum(client.xlen(key) for key in keys if b"puts:" in key or b"sums:" in key)
         return chunks, sum(client.memory_usage(key, samples=0) for key in keys)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
