@@ -159,6 +159,13 @@ def test_files_that_spell_things_differently_under_a_guarded_policy(fit, tmp_pat
     assert [float(row["estimate"]) for row in rows] == column(result, "estimate").tolist()
 
 
+def test_a_name_that_a_spreadsheet_would_run_stays_text_in_the_csv(fit):
+    result = fit("y ~ .", [{"y": TABLE["gaussian"], "=1+1": X, "@z": Z}])
+    rows = csv.DictReader(io.StringIO(result.artifacts["terms.csv"].decode()))
+    assert [row["term"] for row in rows] == ["intercept", "'=1+1", "'@z"]
+    assert [term["term"] for term in result["terms"]] == ["intercept", "=1+1", "@z"]
+
+
 def exact_least_squares(x, y):
     """Estimates and standard errors, by elimination in rational numbers."""
     x, y = (np.vectorize(Fraction, otypes=[object])(values) for values in (x, y))

@@ -59,8 +59,13 @@ def as_csv(terms: list[dict[str, Any]]) -> bytes:
     text = io.StringIO()
     writer = csv.DictWriter(text, list(terms[0]), lineterminator="\n")
     writer.writeheader()
-    writer.writerows(terms)
+    writer.writerows(term | {"term": _as_text(term["term"])} for term in terms)
     return text.getvalue().encode()
+
+
+def _as_text(cell: str) -> str:
+    """A column's name comes from a site, and a spreadsheet must not run it as a formula."""
+    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
 
 def warnings_of(fit: Fit, design: DesignMatrix) -> Iterator[str]:
