@@ -15,6 +15,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from plait.errors import InputError, PolicyError
 
+__all__ = ["GUARDED", "OPEN", "Policy", "load_policy"]
+
 
 class Policy(BaseModel):
     """The rules of one site. The defaults are those of `guarded`."""
@@ -78,6 +80,11 @@ class Policy(BaseModel):
         if not all(map(self.allows_count, counts)):
             reason = f"a level of {column!r} has fewer than {self.min_level_count} rows in a part"
             _refuse(site, "min_level_count", reason)
+
+    def refuse_singling_out(self, site: str, what: str) -> NoReturn:
+        """Refuse `what`, which is no level but sets as few rows apart as a rare one would."""
+        reason = f"{what} singles out fewer than {self.min_level_count} rows of a part"
+        _refuse(site, "min_level_count", reason)
 
     def check_parameters(self, site: str, parameters: int, rows: int) -> None:
         """Refuse a model so large that its sums would give away the part's rows."""

@@ -82,6 +82,14 @@ def test_each_column_holds_what_its_name_says(redis_url):
     np.testing.assert_array_equal(column["site=c"], np.arange(60) >= 40)
 
 
+def test_a_stored_encoding_may_use_one_factor_under_two_spellings(redis_url):
+    encoding = pooled(redis_url, [TABLE], "~ C(g) + g:x + z")[1]
+    [again] = on_tables(redis_url, [TABLE], lambda table: table.encode(encoding).local)
+    is_v, x = TABLE["g"].to_numpy() == "v", TABLE["x"].to_numpy()
+    expected = np.column_stack([np.ones(60), is_v, x * ~is_v, x * is_v, TABLE["z"]])
+    np.testing.assert_array_equal(again, expected)
+
+
 def test_a_level_that_no_used_row_has_gets_no_column(redis_url):
     parts = split(TABLE, THIRDS)
     assert pooled(redis_url, parts, "~ f + site", where="f != 'p'")[1].names[1:] == [

@@ -4,7 +4,7 @@ Only the selected rows count, so a level that `where` or a missing value removes
 column. Every step is collective, and every rank ends with the same encoding.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -84,28 +84,6 @@ def agree_on_encoding(selection: Selection, recipe: Recipe) -> Encoding:
             f"the formula gives {width:,} columns; the limit is {MAX_FORMULA_COLUMNS:,}"
         )
     return encoding
-
-
-def check_indicators(selection: Selection, variables: Sequence[Variable]) -> None:
-    """A number that takes two values singles out rows as a factor does, so the same rule holds."""
-    policy = selection.party.policy
-    for variable in variables if policy.min_level_count > 1 else ():
-        values = selection.values.get(variable)
-        if isinstance(values, np.ndarray) and len(np.unique(values[:100])) <= 3:
-            counts = np.unique_counts(values[~np.isnan(values)]).counts
-            if len(counts) == 2:
-                policy.check_levels(selection.party.site, variable.label, counts.tolist())
-
-
-def check_stored_levels(selection: Selection, stored: Mapping[Variable, Coded]) -> None:
-    """Levels that were agreed on other data are held to the same rule as new ones."""
-    party = selection.party
-    for variable, coded in stored.items() if party.policy.min_level_count > 1 else ():
-        if coded.levels is not None and variable in selection.values:
-            codes = coded.encode(selection.values[variable], "ignore")
-            party.policy.check_levels(
-                party.site, coded.name, np.unique_counts(codes).counts.tolist()
-            )
 
 
 def _count_levels(

@@ -9,9 +9,9 @@ import numpy as np
 
 from plait.errors import DataError, InputError, UsageError
 from plait.federation.blocks import rescale
-from plait.federation.coding import check_indicators
 from plait.federation.encoding import Coded, Encoding, Unknown
 from plait.federation.evaluate import Floats, Mask
+from plait.federation.exposure import check_block, check_cells, check_variables
 from plait.federation.formula import Variable
 from plait.federation.levels import lookalike_warning
 from plait.federation.matrix import FederatedMatrix
@@ -61,7 +61,7 @@ def select_rows(selection: Selection, recipe: Recipe, needed: list[Variable]) ->
     if recipe.plain:
         selection.load_sparse(recipe.plain)
     selection.settle(recipe.missing, set(needed), recipe.weights)
-    check_indicators(selection, [*recipe.predictors, *recipe.companions])
+    check_variables(selection, recipe)
     mine = [int(selection.kept.sum()), selection.incomplete, selection.filtered]
     gathered = zip(selection.columns.sites, selection.party.group.all_gather(mine), strict=True)
     counts = [RowCounts(site, *numbers) for site, numbers in gathered]
@@ -92,6 +92,7 @@ def build_design(
         mine = encoding
     held = sum(end - begin for begin, end in layout.intervals(selection.rank, 1))
     party.policy.check_parameters(party.site, held, rows)
+    check_cells(selection, recipe, encoding)
 
     with _at(party.site):
         label = _companion(selection, formula.response, encoding.label)
@@ -104,6 +105,8 @@ def build_design(
     }
     with _at(party.site):
         local = mine.build(values, selection.plain, rows, unknown)
+    companions = [values for values in (label, weights, *offsets) if values is not None]
+    check_block(party, recipe, mine, local, companions)
     design = DesignMatrix(party, local, layout, split=int(selection.by_columns))
     design.encoding, design.kept, design.counts = encoding, selection.kept, counts
     design.label, design.weights = label, weights

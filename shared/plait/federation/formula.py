@@ -38,6 +38,10 @@ class Variable:
     factor: bool = False
     reference: float | str | bool | None = None
 
+    @property
+    def is_computed(self) -> bool:
+        return not isinstance(self.expression, Name)
+
     @classmethod
     def column(cls, name: str, factor: bool = False) -> "Variable":
         return cls(Name(name), Name(name), quote(name), name, factor)

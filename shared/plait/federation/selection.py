@@ -149,7 +149,7 @@ class Selection:
     def _gaps(self, variable: Variable, values: Values) -> tuple[Mask | None, Mask | None]:
         """Rows where a value is missing, and rows where the expression itself fails, as log(0)."""
         gaps = is_missing(values)
-        if isinstance(variable.expression, Name):
+        if not variable.is_computed:
             return (gaps if gaps.any() else None), None
         inputs = [is_missing(self._read[name]) for name in set(names_in(variable.expression))]
         explained = gaps & np.any(inputs, axis=0)

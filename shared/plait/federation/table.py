@@ -8,7 +8,7 @@ import polars as pl
 
 from plait.collective import Group
 from plait.errors import DataError, UsageError
-from plait.federation.coding import agree_on_encoding, check_stored_levels
+from plait.federation.coding import agree_on_encoding
 from plait.federation.columns import Columns
 from plait.federation.design import (
     DesignMatrix,
@@ -134,18 +134,18 @@ class FederatedTable:
     ) -> DesignMatrix:
         """Apply a stored encoding. Rows are dropped if they lack a value that it cannot fill."""
 
-        def variable(coded: Coded) -> Variable:
-            source = coded.expression
-            factor = coded.levels is not None
-            return Variable(source, source, coded.source, coded.name, factor, str(coded.levels))
+        def variable(coded: Coded, role: str) -> Variable:
+            # `C(f)` and `f` are stored alike, and must stay two variables.
+            parsed, factor = coded.expression, coded.levels is not None
+            return Variable(parsed, parsed, coded.source, coded.name, factor, role)
 
         selection = self._selection()
-        predictors = [variable(coded) for coded in encoding.variables]
+        predictors = [variable(coded, str(at)) for at, coded in enumerate(encoding.variables)]
         formula = Formula(
-            variable(encoding.label) if label and encoding.label else None,
+            variable(encoding.label, "label") if label and encoding.label else None,
             encoding.intercept,
             tuple(tuple(predictors[at] for at, _ in term) for term in encoding.terms),
-            tuple(map(variable, encoding.offsets)),
+            tuple(variable(coded, "offset") for coded in encoding.offsets),
         )
         fills = encoding.sparse_fill or any(v.fill is not None for v in encoding.variables)
         options = Options(key=key, missing="impute" if fills else "drop")
@@ -156,10 +156,6 @@ class FederatedTable:
             if ((fitted := encoding.types.get(name, kind)) == "text") != (kind == "text"):
                 raise DataError(f"{name!r} is a {kind} column here, and was {fitted} in the model")
         counts = select_rows(selection, recipe, recipe.companions)
-        stored = zip(
-            [*predictors, formula.response], [*encoding.variables, encoding.label], strict=True
-        )
-        check_stored_levels(selection, {ours: coded for ours, coded in stored if ours and coded})
         design = build_design(selection, recipe, encoding, counts, unknown)
         apply_scaling(design)
         return design

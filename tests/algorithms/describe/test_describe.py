@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from plait.algorithms.describe import describe
 from plait.collective import Group
 from plait.errors import InputError, PolicyError
-from plait.policy import GUARDED
+from plait.policy import GUARDED, Policy
 from plait.testing import run as run_job
 
 QUANTILES = [0, 0.1, 0.5, 1]
@@ -151,6 +151,15 @@ def test_a_mean_that_would_show_a_small_count_is_withheld(run):
     result = run(parts, {"by": "site"}, policy=GUARDED)
     means = [figures["died"]["mean"] for figures in (*result["groups"].values(), result["columns"])]
     assert means == [pytest.approx(5 / 35), None, None]
+
+
+def test_the_mean_of_a_column_that_is_zero_in_all_but_a_few_rows_is_withheld(run):
+    parts = [{"dose": [0] * 30 + [1, 2, 3, 4]}]
+    means = [
+        run(parts, policy=Policy(min_level_count=fewest))["columns"]["dose"]["mean"]
+        for fewest in (4, 5)
+    ]
+    assert means == [pytest.approx(10 / 34), None]
 
 
 @settings(max_examples=40)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from plait.federation.exposure import has_rare_exceptions
 from plait.policy import Policy
 
 Rows = NDArray[np.intp]
@@ -59,6 +60,8 @@ def rule_against_moments(policy: Policy, values: NDArray[np.float64]) -> str | N
         return "min_rows"
     if policy.min_level_count <= 1:
         return None
+    if has_rare_exceptions(values, policy.min_level_count):
+        return "min_level_count"
     counts = []
     for _ in range(_VALUES_THAT_MOMENTS_REVEAL):
         if len(values):
