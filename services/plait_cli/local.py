@@ -1,7 +1,7 @@
 """A whole cluster on this machine: Redis, a coordinator and one worker a site.
 
-The coordinator's port is bound before anything starts. So all the services can load at the same
-time, and a worker that is ready first waits in the socket's backlog. The numeric libraries take
+The coordinator's port is bound before it starts. So all the services can load at the same time,
+and a worker that is ready first waits in the socket's backlog. The numeric libraries take
 longest, so they begin first, and are loaded once for all the sites.
 """
 
@@ -100,6 +100,7 @@ class LocalCluster:
 
         self._start_coordinator(self._redis.enter_context(LocalRedis()).url)
 
+        preload.skip_httpx_command()
         from plait.api.client import Client
 
         # This loads the HTTP libraries, which the workers then inherit.

@@ -8,8 +8,11 @@ A request is a task's number and a signal for it. Signal 0 starts it, and comes 
 
 import gc
 
+from plait_worker import preload
+
 if __name__ == "__main__":
     gc.disable()  # Importing makes many objects and next to no garbage.
+    preload.skip_httpx_command()
 
 import logging
 import os
@@ -25,7 +28,6 @@ from plait.api.schemas import AlgorithmInfo
 from plait.task import Algorithm, load_algorithms
 from plait_worker.launcher import REQUEST
 from plait_worker.messages import Catalogue, News, line
-from plait_worker.preload import own_control
 from plait_worker.task import process
 
 
@@ -114,7 +116,10 @@ def main() -> None:
         )
         for name, found in algorithms.items()
     ]
-    with own_control(socket.socket(fileno=int(sys.argv[1]))) as control, suppress(ConnectionError):
+    with (
+        preload.own_control(socket.socket(fileno=int(sys.argv[1]))) as control,
+        suppress(ConnectionError),
+    ):
         control.sendall(line(Catalogue(algorithms=infos)))
         _ForkServer(control, algorithms).run()
     os._exit(0)  # Unloading the libraries would hold up the worker's own end.

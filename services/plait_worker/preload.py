@@ -14,6 +14,11 @@ from contextlib import suppress
 _ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
+def skip_httpx_command() -> None:
+    """Where Rich and Click are installed, httpx loads them for a command of its own."""
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+
+
 def start(link: socket.socket, only_algorithm: str = "") -> "subprocess.Popen[bytes]":
     """It takes over `link`. With `only_algorithm` it is ready sooner, for loading nothing else."""
     with link:

@@ -10,7 +10,7 @@ import signal
 import socket
 import threading
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from importlib.metadata import version
 
 from plait.api.schemas import AlgorithmInfo
@@ -66,7 +66,9 @@ def serve(
         slots.drain(settings.grace)
         endings.put(None)
 
-    with closing(Slots(settings, policy, fork_server)) as slots, precompiling():
+    # What it compiles is for graph_embedding, which runs only where node ids may leave.
+    compiling = precompiling() if policy.row_level else nullcontext()
+    with closing(Slots(settings, policy, fork_server)) as slots, compiling:
         in_background(start)
         if (error := _next(endings)) is None:
             in_background(drain)

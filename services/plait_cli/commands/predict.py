@@ -108,12 +108,10 @@ def _inherited(
 ) -> "ReadOptions":
     """The job's markers of missing values, and its names if the file has none that fit."""
     from plait.predict import input_columns
-    from plait.readers import FileSource
-    from plait.spec.part import Part
+    from plait.readers import as_source
     from plait.spec.read import ReadOptions
 
-    path = file.resolve()
-    names = FileSource(path.parent, Part(site="", path=path.name, read=given)).open().names
+    names = as_source(file, given).open().names
     held = {name.casefold() for name in names}
     if (
         fitted.names
