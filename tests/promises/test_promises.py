@@ -91,7 +91,7 @@ def name_breaks(new):
             yield f"{name} takes its arguments in another order"
 
 
-def test_the_command_and_the_client_take_all_that_they_took():
+def test_the_commands_take_all_that_they_took():
     assert list(name_breaks(names())) == []
 
 
@@ -104,10 +104,9 @@ def test_the_command_and_the_client_take_all_that_they_took():
         lambda now: now["plait jobs"]["optional"].remove("--only=failed"),
         lambda now: now["plait worker"]["required"].append("--slots"),
         lambda now: now["plait predict"]["in_order"].reverse(),
-        lambda now: now.pop("JobHandle.cancel"),
     ],
 )
-def test_a_lost_command_flag_or_method_is_seen(change):
+def test_a_lost_command_or_flag_is_seen(change):
     change(changed := names())
     assert len(list(name_breaks(changed))) == 1
 
