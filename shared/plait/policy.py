@@ -61,6 +61,8 @@ class Policy(BaseModel):
 
     def check_columns(self, site: str, names: Iterable[str]) -> None:
         """Refuse a column that may not be read."""
+        if self.columns is None:
+            return
         for name in names:
             if not self.allows_column(name):
                 _refuse(site, "columns", f"{name!r} is not among the allowed columns")

@@ -149,6 +149,16 @@ def test_sparse_parts_agree_on_the_widest_width(agree):
     assert rows == [[1, 2, 0, 0], [-1, 0, 0, 0], [1, 0, 0, 5], [-1, 0, 7, 0]]
 
 
+def test_parts_that_are_all_sparse_heed_names_and_the_rule_on_columns(agree):
+    files, policy = ["1 1:2\n", "-1 3:5\n"], Policy(min_rows=0, columns=["x3", "label"])
+    blocks = agree(files, lambda columns: columns.sparse(["X3", "label"]), policy)
+    assert [block.toarray().tolist() for block in blocks] == [[[0, 1]], [[5, -1]]]
+    with pytest.raises(PolicyError, match="'x1' is not among the allowed columns"):
+        agree(files, lambda columns: columns.sparse(["x1"]), policy)
+    with pytest.raises(DataError, match="no column 'x4'"):
+        agree(files, lambda columns: columns.sparse(["x4"]))
+
+
 def test_a_sparse_label_can_be_declared_text(agree):
     found = agree(["1 1:2\n", "-1 2:1\n"], levels_of("label"), types={"label": "text"})
     assert found[0] == {"-1": 1, "1": 1}

@@ -116,7 +116,11 @@ class Columns:
 
     def sparse(self, names: Sequence[str]) -> csr_array:
         """Numeric columns as a sparse matrix with NaN for missing."""
-        own = self._own_numeric(names)
+        if self._roster.is_all_features:  # There may be millions, and nothing to agree on.
+            own = list(map(self._roster.resolve, names))
+            self._policy.check_columns(self._source.site, own)
+        else:
+            own = self._own_numeric(names)
         return self._source.open().sparse(own)
 
     def levels(self, columns: Mapping[str, pl.Series | None]) -> dict[str, dict[Any, int]]:

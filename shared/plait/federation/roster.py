@@ -70,6 +70,11 @@ class Roster:
             for part, span in zip(outlines, spans, strict=True)
         )
         self.spellings = self._names.spellings
+        self.is_all_features = axis == "rows" and all(
+            span is not None and part["names"] == outlines[0]["names"] and not part["untyped"]
+            for part, span in zip(outlines, spans, strict=True)
+        )
+        """Whether every part is sparse, and holds every column as numbers under the same name."""
         self._untyped = [{*part["untyped"]} for part in outlines]
         hidden = {self._names.find(name) for part in outlines for name in part["hidden"]}
         self.names = [name for name in self._names.union if name not in hidden]

@@ -97,8 +97,9 @@ class Selection:
     def load_sparse(self, names: Sequence[str]) -> None:
         """Read columns of a sparse file, all at once."""
         self.plain = self.columns.sparse(list(names))
-        self.plain_owners = [self.owner(Name(name)) for name in names]
+        self.plain_owners = [self.rank] * len(names)
         if self.by_columns:  # a column that several parts hold is taken from its owner alone
+            self.plain_owners = [self.owner(Name(name)) for name in names]
             held = np.array([self.columns.holds(name) for name in names])
             self.plain = self.plain[:, np.array(self.plain_owners)[held] == self.rank]
 

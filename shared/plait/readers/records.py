@@ -49,9 +49,11 @@ def find_records(
 def _index(data: bytes, separator: str, width: int, line: int) -> Records | None:
     """The records of text that is regular already."""
     filler = b" \t" + (b'"' + separator.encode() if width > 1 else b"")
-    kept, sizes, lines = [], [np.zeros(1, np.int64)], [np.zeros(0, np.int64)]
+    kept: list[bytes | memoryview] = []
+    sizes, lines = [np.zeros(1, np.int64)], [np.zeros(0, np.int64)]
     pending, has_blanks = b"", False
-    for _, block in blocks(data):
+    for start, block in blocks(data):
+        stop = start + len(block)
         if pending:
             block = pending + block
         if block.count(b'"') % 2:
@@ -81,7 +83,8 @@ def _index(data: bytes, separator: str, width: int, line: int) -> Records | None
         if (counts[is_row] != width - 1).any():
             return None
         has_blanks |= not is_row.all()
-        kept.append(block if is_row.all() else text[np.repeat(is_row, size)].tobytes())
+        whole = memoryview(data)[stop - len(block) : stop]
+        kept.append(whole if is_row.all() else text[np.repeat(is_row, size)].tobytes())
         sizes.append(size[is_row])
         lines.append(line + first_lines[is_row])
         line += len(breaks)

@@ -7,7 +7,7 @@ import lzma
 import re
 import zlib
 from collections.abc import Iterator
-from io import BufferedIOBase
+from io import BufferedIOBase, BytesIO
 from pathlib import Path
 
 from plait.errors import DataError
@@ -86,7 +86,7 @@ def _open(path: Path) -> BufferedIOBase:
 
 def _read_bytes(path: Path, where: str) -> bytes:
     """Limits are checked block by block, so a small archive of endless bytes is refused early."""
-    pieces: list[bytes] = []
+    text = BytesIO()  # It grows in place, where joining pieces would hold the file twice.
     size = unbroken = 0
     try:
         with _open(path) as file:
@@ -100,17 +100,17 @@ def _read_bytes(path: Path, where: str) -> bytes:
                 ends = [at for at in (piece.find(b"\n"), piece.find(b"\r")) if at >= 0]
                 unbroken += min(ends, default=len(piece))
                 if unbroken > MAX_LINE_BYTES:
-                    line = sum(earlier.count(b"\n") for earlier in pieces) + 1
+                    line = text.getvalue().count(b"\n") + 1
                     raise DataError(
                         f"{where}, line {line}: longer than the limit of {MAX_LINE_BYTES >> 20} MiB"
                     )
                 if ends:
                     unbroken = len(piece) - 1 - max(piece.rfind(b"\n"), piece.rfind(b"\r"))
-                pieces.append(piece)
+                text.write(piece)
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         reason = getattr(error, "strerror", None) or "the compressed file is damaged or cut short"
         raise DataError(f"{where}: {reason}") from None
-    return b"".join(pieces)
+    return text.getvalue()
 
 
 def _detect_encoding(data: bytes, where: str) -> str:
