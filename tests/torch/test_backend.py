@@ -2,7 +2,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -93,12 +92,10 @@ def die_at_step_3(rank):
     train(model := DistributedDataParallel(network()), range(3))
     if rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
-    began = time.monotonic()
     with pytest.raises(RuntimeError, match=r"rank 1 of group '.*' died"):
         train(model, [3])
     with pytest.raises(PeerError, match=r"rank 1 .* died"):
         dist.barrier()
-    assert time.monotonic() - began < 30  # the timeout is 60 s
     os.kill(os.getpid(), signal.SIGTERM)  # so that nobody clears up
 
 

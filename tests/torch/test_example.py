@@ -96,3 +96,16 @@ def test_parts_of_any_sizes_give_the_pooled_model(monkeypatch):
 def test_a_run_that_diverges_fails():
     with pytest.raises(InputError, match="not finite at step 1; lower learning_rate"):
         run([SPIRALS], learning_rate=1e30)
+
+
+def test_a_list_of_a_models_parameters_in_the_state_resumes_that_model():
+    @plait.algorithm("count")
+    def count(task, params):
+        layer = torch.nn.Linear(1, 1).requires_grad_(False)
+        layer.bias.zero_()
+        task.state(parameters=list(layer.parameters()))
+        for _ in task.steps(6):
+            layer.bias += 1
+        return {"bias": layer.bias.item()}
+
+    assert plait.testing.run(count, tasks=1, fail_at=4) == {"bias": 6}

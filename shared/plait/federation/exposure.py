@@ -27,7 +27,7 @@ def has_rare_exceptions(values: Floats, fewest: int) -> bool:
         return False
     # With so few exceptions, the commonest of these is the commonest of all.
     first = np.unique_counts(values[: 2 * fewest])
-    return 0 < np.count_nonzero(values != first.values[first.counts.argmax()]) < fewest
+    return 0 < int(np.count_nonzero(values != first.values[first.counts.argmax()])) < fewest
 
 
 def check_variables(selection: Selection, recipe: Recipe) -> None:
@@ -71,7 +71,8 @@ def check_block(
     if party.policy.min_level_count <= 1 or not block.shape[0]:
         return
     by_column = block.tocsc() if is_sparse(block) and encoding.terms else block
-    plain, begin = [], int(encoding.intercept)
+    plain: list[int] = []
+    begin = int(encoding.intercept)
     for term, width in zip(encoding.terms, encoding.widths(), strict=True):
         columns, begin = range(begin, begin + width), begin + width
         if len(term) > 1:
@@ -103,28 +104,28 @@ def leverages(
     """The hat matrix's diagonal, for a constant, some columns of `block` and some `others`."""
     rows, width = block.shape[0], len(columns) + len(others)
 
-    def pieces() -> Iterator[tuple[slice, Floats]]:
+    def joined() -> Iterator[tuple[slice, Floats]]:
         for strip in strips(rows, width):
             own = [dense(block[strip][:, columns])] if columns else []
             given = [np.ones(strip.stop - strip.start), *own, *(other[strip] for other in others)]
             yield strip, np.nan_to_num(np.column_stack(given))
 
     def weighted() -> Iterator[Floats]:
-        for strip, piece in pieces():
-            piece[:, 1:] -= center[1:]
-            yield piece if weights is None else piece * np.sqrt(weights[strip, None])
+        for strip, x in joined():
+            x[:, 1:] -= center[1:]
+            yield x if weights is None else x * np.sqrt(weights[strip, None])
 
     with np.errstate(all="ignore"):
-        center = np.sum([piece.sum(axis=0) for _, piece in pieces()], axis=0) / rows
+        center = np.sum([x.sum(axis=0) for _, x in joined()], axis=0) / rows
         r = np.zeros((0, 1 + width))
-        for piece in weighted():
-            r = np.linalg.qr(np.vstack([r, piece]), mode="r")
+        for x in weighted():
+            r = np.asarray(np.linalg.qr(np.vstack([r, x]), mode="r"))
         if not np.isfinite(norms := np.hypot.reduce(r, axis=0)).all():
             return np.full(rows, np.nan)
         norms[norms == 0] = 1
         _, sizes, axes = np.linalg.svd(r / norms, full_matrices=False)
         whitening = (axes / sizes[:, None] / norms)[sizes > _COLLINEAR].T
-        return np.concatenate([np.sum((piece @ whitening) ** 2, axis=1) for piece in weighted()])
+        return np.concatenate([np.sum((x @ whitening) ** 2, axis=1) for x in weighted()])
 
 
 def _check_column(party: Party, name: str, values: Floats) -> None:

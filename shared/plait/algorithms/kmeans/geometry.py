@@ -19,7 +19,7 @@ _MANY_ROWS = 20_000
 _SPARSE_CELLS = 1 << 21
 
 
-def pieces(x: Any, centers: int) -> Iterator[tuple[slice, Any]]:
+def strips_of(x: Any, centers: int) -> Iterator[tuple[slice, Any]]:
     """Strips of `x`, each with its place."""
     if not is_sparse(x):
         return ((strip, x[strip]) for strip in strips(len(x), x.shape[1] + centers))
@@ -33,7 +33,7 @@ def assign(x: Any, centers: Floats) -> tuple[Labels, Floats]:
     k, halves = len(centers), squared_norms(centers) / 2
     labels, sums = np.zeros(x.shape[0], np.intp), np.zeros(centers.shape, order="F")
     is_compiled = not is_sparse(x) and x.flags.f_contiguous and len(x) >= _MANY_ROWS
-    for strip, points in pieces(x, k):
+    for strip, points in strips_of(x, k):
         if is_compiled:
             _settle(centers @ points.T, halves, x.T, strip.start, labels[strip], sums.T)
         else:
@@ -71,7 +71,7 @@ def sum_by_label(points: Any, labels: Labels, k: int) -> Floats:
 def distances_to_own(x: Any, centers: Floats, labels: Labels) -> Floats:
     """Each point's squared distance from the centre that `labels` gives it."""
     found = np.empty(x.shape[0])
-    for strip, points in pieces(x, len(centers)):
+    for strip, points in strips_of(x, len(centers)):
         if is_sparse(points):
             to_all = distances_to_all(points, squared_norms(points), centers)
             found[strip] = to_all[labels[strip], np.arange(points.shape[0])]

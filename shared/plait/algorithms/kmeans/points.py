@@ -11,7 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from plait.algorithms.kmeans.geometry import Labels, assign, distances_to_own, pieces, sum_by_label
+from plait.algorithms.kmeans.geometry import (
+    Labels,
+    assign,
+    distances_to_own,
+    strips_of,
+    sum_by_label,
+)
 from plait.federation.blocks import is_sparse
 from plait.federation.evaluate import Floats
 from plait.task import Task
@@ -46,7 +52,7 @@ class Points:
         labels, sums = self._shown(*assign(self.x, centers))
         clusters, k = self._pool(centers, labels, sums), len(centers)
         means, squares = np.vstack([clusters.means, centers[:1]]), np.zeros(centers.shape)
-        for strip, points in pieces(self.x, k):
+        for strip, points in strips_of(self.x, k):
             gaps = points if is_sparse(points) else points - means[labels[strip]]
             squares += sum_by_label(gaps * gaps, labels[strip], k + 1)[:k]
         squares = self.group.all_reduce(squares)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from plait.algorithms.coordinates import squared_norms
-from plait.algorithms.kmeans.geometry import distances_to_all, pieces
+from plait.algorithms.kmeans.geometry import distances_to_all, strips_of
 from plait.algorithms.kmeans.points import Points
 from plait.federation.blocks import is_sparse
 from plait.federation.evaluate import Floats
@@ -36,7 +36,7 @@ class PlusPlus:
             return self._draw(np.ones(len(self._norms)), fractions[:1], centers)
         candidates = self._draw(self._nearest, fractions, centers)
         costs = np.zeros(len(candidates))
-        for strip, points in pieces(self._x, len(candidates)):
+        for strip, points in strips_of(self._x, len(candidates)):
             distances = distances_to_all(points, self._norms[strip], candidates)
             costs += np.minimum(distances, self._nearest[strip], out=distances).sum(axis=1)
         costs = self._group.all_reduce(costs)
