@@ -10,8 +10,9 @@ from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import StandardScaler
 
 from plait.errors import DataError, InputError, PolicyError
-from plait.federation import Encoding
+from plait.federation import Encoding, FederatedTable
 from plait.policy import GUARDED
+from plait.readers import as_source
 from tests.support.splits import cuts, on_tables, split
 
 RNG = np.random.default_rng(1)
@@ -223,6 +224,13 @@ def test_rows_that_do_not_match_are_found_without_showing_a_key(redis_url):
 def test_a_guarded_site_refuses_what_would_single_out_rows(redis_url, request_, rule):
     with pytest.raises(PolicyError, match=f"site '[ab]'.*`{rule}`"):
         on_tables(redis_url, split(TABLE, [0, 30, 60]), request_, policy=GUARDED)
+
+
+def test_only_a_part_with_that_format_is_an_edge_list(tmp_path):
+    (path := tmp_path / "g").write_text("1 2\n")
+    sources = [as_source(path, {"format": "edges"}), as_source(path), as_source(TABLE)]
+    found = [FederatedTable(None, source, GUARDED).is_edge_list for source in sources]
+    assert found == [True, False, False]
 
 
 def test_a_stored_encoding_is_no_way_round_the_rule_on_rare_levels(redis_url):

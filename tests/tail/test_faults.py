@@ -12,9 +12,10 @@ from plait.tail import DeadTailError
 from plait.transport.admin import delete_group
 from plait.transport.keys import group_pattern
 from plait.transport.server import LocalRedis
+from tests.support.cluster import eventually
 from tests.support.proxy import CuttingProxy
 from tests.support.ranks import new_name, outcomes_of, run_ranks
-from tests.support.tails import drain, eventually, open_tails, put
+from tests.support.tails import drain, open_tails, put
 
 CHILD = """
 import sys, numpy, plait

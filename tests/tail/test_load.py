@@ -9,8 +9,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import plait
+from tests.support.cluster import eventually
 from tests.support.ranks import keys_of, new_name
-from tests.support.tails import drain, eventually, held_by_redis, open_tails, put, together
+from tests.support.tails import drain, held_by_redis, open_tails, put, together
 
 slow = pytest.mark.slow
 

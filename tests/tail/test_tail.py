@@ -8,8 +8,9 @@ import plait
 from plait.errors import InputError, MismatchError, UsageError
 from plait.tail import DeadTailError, MissedUpdatesError
 from plait.transport import values
+from tests.support.cluster import eventually
 from tests.support.ranks import new_name, outcomes_of, run_ranks
-from tests.support.tails import drain, eventually, held_by_redis, open_tails, put, together
+from tests.support.tails import drain, held_by_redis, open_tails, put, together
 
 
 def test_each_consumer_has_a_lag_of_its_own(redis_url):

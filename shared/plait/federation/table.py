@@ -26,7 +26,7 @@ from plait.federation.party import Party
 from plait.federation.recipe import Options, Recipe, column_or_expression, write_recipe
 from plait.federation.selection import Selection
 from plait.policy import Policy
-from plait.readers import Source
+from plait.readers import FileSource, Source
 from plait.readers.edges import Edges, read_edges
 from plait.spec.maps import FederationMap
 from plait.spec.part import Axis
@@ -35,8 +35,8 @@ from plait.spec.part import Axis
 class FederatedTable:
     """A table of which this task holds some rows or, along the axis "columns", some columns.
 
-    It is lazy: nothing is read until it is needed. But for `where` and `disclose`, its methods are
-    collective, so every rank calls them in the same order with the same arguments.
+    It is lazy: nothing is read until it is needed. But for `where`, `disclose` and those about
+    edges, its members are collective: all ranks use them in the same order with the same arguments.
     """
 
     def __init__(self, group: Group, source: Source, policy: Policy, axis: Axis = "rows") -> None:
@@ -64,6 +64,11 @@ class FederatedTable:
             widths.append(len(set(columns.held(rank)) - seen))
             seen.update(columns.held(rank))
         return FederationMap.split(1, widths, columns.rows[0], columns.sites)
+
+    @property
+    def is_edge_list(self) -> bool:
+        """Whether this part is read with `format: edges`, and so has `edges` but no columns."""
+        return isinstance(self._source, FileSource) and self._source.part.read.format == "edges"
 
     def where(self, condition: str | None) -> "FederatedTable":
         """The rows of which `condition` is true, and not false or unknown. None keeps them all."""

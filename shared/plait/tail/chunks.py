@@ -10,7 +10,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from plait.collective.channels import Channels
-from plait.collective.rounds import chunk_bytes
 from plait.errors import TransportError
 from plait.tail.update import Update
 from plait.transport import frames
@@ -21,7 +20,8 @@ from plait.transport.writer import StreamWriter
 
 Log = Literal["puts", "sums"]
 
-CHUNK_BYTES = chunk_bytes(2)
+# With its head, a chunk stays within one of Redis's size classes.
+CHUNK_BYTES = (1 << 20) - 512
 _PAGE_BYTES = 8 << 20
 _MAX_PAGE_CHUNKS = 1024
 

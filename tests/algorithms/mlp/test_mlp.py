@@ -12,9 +12,9 @@ from plait.algorithms.mlp import mlp, training
 from plait.errors import DataError, InputError, PolicyError
 from plait.policy import GUARDED, OPEN
 from plait.predict import load_model, predict
+from tests.support.cluster import eventually
 from tests.support.fitted import FEATURES, patients
 from tests.support.splits import split
-from tests.support.tails import eventually
 
 TABLE = patients()
 SMALL = {"label": "grade", "features": [*FEATURES, "ward"], "hidden": [8], "epochs": 3}
