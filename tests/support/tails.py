@@ -8,7 +8,6 @@ import redis
 
 import plait
 from plait.transport.keys import group_pattern
-from tests.support.cluster import eventually as eventually
 from tests.support.ranks import keys_of, new_name
 
 
