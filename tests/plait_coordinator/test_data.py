@@ -34,6 +34,24 @@ def test_a_registered_dataset_shows_its_schema_and_map_and_serves_jobs(cluster, 
         client.dataset("study")
 
 
+def test_an_edge_list_is_registered_and_serves_an_embedding(cluster):
+    client, folder = cluster.client, cluster.folder / "north"
+    (folder / "plain.edges").write_text("# a triangle\na b\nb c\nc a\n")
+    (folder / "heavy.edges").write_text("c d 2.5\n")
+    parts = [{"site": "north", "path": f"{name}.edges"} for name in ("plain", "heavy")]
+    client.put_dataset("graph", {"read": {"format": "edges"}, "parts": parts})
+    dataset = client.dataset("graph", wait=60)
+    assert (dataset.state, dataset.error) == ("ready", None)
+    assert [column["name"] for column in dataset.schema_] == ["source", "target", "weight"]
+    assert [piece["rows"] for piece in dataset.map["pieces"]] == [[0, 3], [3, 4]]
+    assert [part["nodes"] for part in dataset.parts] == [3, 2]
+
+    job = {"algorithm": "graph_embedding", "dataset": "graph", "params": {"dim": 2, "samples": 100}}
+    result = client.submit(job).result(100)
+    assert (result["nodes"], result["edges"]) == (4, 4)
+    client.delete_dataset("graph")
+
+
 def test_a_dataset_that_cannot_be_read_says_why_and_can_be_put_right(cluster, study):
     cluster.client.put_dataset("typo", {"parts": [{"site": "south", "path": "stduy.csv"}]})
     failed = cluster.client.dataset("typo", wait=60)

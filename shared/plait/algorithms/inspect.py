@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from plait.errors import InputError
+from plait.spec.maps import FederationMap
 from plait.spec.strict import StrictModel
 from plait.task import Task, algorithm
 
@@ -13,9 +15,27 @@ class InspectParams(StrictModel):
 @algorithm("inspect", params=InspectParams)
 def inspect(task: Task, params: InspectParams) -> dict[str, Any]:
     """Show a dataset's columns and types, its federation map and how its files were read."""
+    if any(task.group.all_gather(task.data.is_edge_list)):
+        return _edge_list(task)
     columns = task.data.columns
     return {
         "schema": columns.schema(),
         "map": task.data.map.model_dump(mode="json"),
         "parts": columns.detected(),
+    }
+
+
+def _edge_list(task: Task) -> dict[str, Any]:
+    """The edges as a table's rows. It has the column `weight` if some weight is not 1."""
+    if task.data.axis != "rows":
+        raise InputError("each part of an edge list holds whole edges, so `axis` must be rows")
+    edges = task.data.edges()
+    own = {"site": task.data.site, "rows": len(edges.sources), "nodes": len(edges.nodes)}
+    parts, weighted = zip(*task.group.all_gather((own, edges.weights is not None)), strict=True)
+    types = {"source": "text", "target": "text"} | ({"weight": "number"} if any(weighted) else {})
+    rows, sites = [part["rows"] for part in parts], [part["site"] for part in parts]
+    return {
+        "schema": [{"name": name, "type": type} for name, type in types.items()],
+        "map": FederationMap.split(0, rows, len(types), sites).model_dump(mode="json"),
+        "parts": parts,
     }
