@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from plait.transport.admin import check_server
 from plait.transport.server import LocalRedis
+from plait.transport.shards import Shard
 from tests.support import images, servers
 
 settings.register_profile(
@@ -70,6 +71,12 @@ def redis_url(tmp_path_factory):
     with _redis(kind, tmp_path_factory.mktemp("redis")) as url:
         assert check_server(url) == []
         yield url
+
+
+@pytest.fixture(params=["in lock step", "with a lag"])
+def either_pace(request, monkeypatch):
+    """Ranks move in lock step when Redis is on their machine, as in tests it always is."""
+    monkeypatch.setattr(Shard, "is_near", lambda _: request.param == "in lock step")
 
 
 @pytest.fixture(autouse=True)

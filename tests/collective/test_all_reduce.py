@@ -1,5 +1,6 @@
 import functools
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -34,7 +35,8 @@ def test_four_ranks_that_hold_the_indices_get_four_times_the_indices(redis_url, 
         assert_same_bits(total, 4.0 * np.arange(length))
 
 
-@settings(max_examples=40)
+@pytest.mark.usefixtures("either_pace")
+@settings(max_examples=30)
 @given(
     givers=st.lists(st.sampled_from([True, True, True, False]), min_size=1, max_size=5).filter(any),
     nbytes=st.sampled_from([8, 32 << 10, 64 << 10, 128 << 10, 1 << 20, 5 << 20]),
@@ -71,6 +73,32 @@ def test_the_order_of_arrival_does_not_change_the_sum(redis_url, length):
         return totals
 
     assert run_ranks(redis_url, 4, body) == [[{1.0}] * 4] * 4
+
+
+@pytest.mark.usefixtures("either_pace")
+@pytest.mark.parametrize("length", [20_000, 100_000, 700_000])
+def test_calls_that_repeat_or_change_their_givers_do_not_mix(redis_url, length):
+    absent = [None, None, 2, None, 0, 0, None]
+    arrays = np.random.default_rng(0).random((len(absent), 3, length))
+
+    def body(group):
+        for gone, terms in zip(absent, arrays, strict=True):
+            total = group.all_reduce(None if group.rank == gone else terms[group.rank])
+            given = [None if rank == gone else term for rank, term in enumerate(terms)]
+            assert_same_bits(total, in_rank_order(given, "sum"))
+
+    run_ranks(redis_url, 3, body)
+
+
+def test_a_group_keeps_no_array_of_a_call_alive(redis_url):
+    def body(group):
+        x = np.ones(300_000)
+        group.all_reduce(x, out=x)
+        gone = weakref.ref(x)
+        del x
+        return gone() is None
+
+    assert run_ranks(redis_url, 2, body) == [True, True]
 
 
 def test_all_none_gives_none(redis_url):
@@ -182,6 +210,19 @@ def test_a_mismatch_is_raised_on_every_rank_and_the_group_goes_on(redis_url, cas
         assert "rank 2" in odd
         assert odd_side in odd
         assert count == 3
+
+
+@pytest.mark.usefixtures("either_pace")
+@pytest.mark.parametrize("odd", [None, 3, 70_000, 700_001])
+def test_chunks_sent_ahead_of_a_mismatch_are_never_used(redis_url, odd):
+    def body(group):
+        x = np.full(odd or 1 if group.rank == 1 else 700_000, 5.0)
+        call = group.barrier if group.rank == 1 and not odd else lambda: group.all_reduce(x, out=x)
+        with pytest.raises(MismatchError):
+            call()
+        return set(x), set(group.all_reduce(np.ones(700_000)))
+
+    assert run_ranks(redis_url, 3, body) == [({5.0}, {3.0})] * 3
 
 
 @pytest.mark.parametrize(

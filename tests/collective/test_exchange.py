@@ -4,6 +4,8 @@ import pytest
 from plait.errors import InputError, MismatchError
 from tests.support.ranks import outcomes_of, run_ranks
 
+pytestmark = pytest.mark.usefixtures("either_pace")
+
 LENGTHS = [0, 5, 8192, 8193, 900_000]
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import msgpack
@@ -17,6 +18,7 @@ from plait.transport.keys import Keys, Stream
 from plait.transport.reader import StreamReader
 from plait.transport.server import LocalRedis, find_server
 from plait.transport.shards import find_shards
+from plait.transport.wire import CutError
 from plait.transport.writer import StreamWriter
 from tests.support.proxy import CuttingProxy
 from tests.support.ranks import outcomes_of, run_ranks
@@ -89,17 +91,18 @@ def test_writes_wait_for_a_full_redis_to_make_room(server, channel):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize("word", [b"XADD", b"XREAD"])
-def test_replies_lost_after_a_command_change_nothing(server, size, word):
+@pytest.mark.parametrize(("word", "every"), [(b"XADD", 11), (b"XREAD", 4)])
+@pytest.mark.usefixtures("either_pace")
+def test_replies_lost_after_a_command_change_nothing(server, size, word, every):
     seen = itertools.count(1)
 
     def body(group):
-        for length in [3, 700_000] * 3:
+        for length in [3, 700_000] * 4:
             x = np.arange(length, dtype=float)
             group.all_reduce(x, out=x)
             np.testing.assert_array_equal(x, size * np.arange(length))
 
-    with CuttingProxy(server.url, lambda sent: word in sent and next(seen) % 11 == 0) as proxy:
+    with CuttingProxy(server.url, lambda sent: word in sent and next(seen) % every == 0) as proxy:
         run_ranks(proxy.url, size, body)
     assert proxy.cuts >= 3
 
@@ -156,6 +159,7 @@ def test_a_flush_while_one_rank_is_still_joining_is_noticed(server, monkeypatch)
         has_failed.set()
 
 
+@pytest.mark.usefixtures("either_pace")
 def test_a_redis_that_stays_full_gives_a_named_error_and_no_sum(server):
     def body(group):
         if group.rank == 0:
@@ -169,6 +173,7 @@ def test_a_redis_that_stays_full_gives_a_named_error_and_no_sum(server):
 
 
 @pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.usefixtures("either_pace")
 def test_redis_holds_a_window_of_an_array_and_none_of_past_calls(server, size):
     def body(group):
         for _ in range(100):
@@ -180,6 +185,33 @@ def test_redis_holds_a_window_of_an_array_and_none_of_past_calls(server, size):
 
     assert max(run_ranks(server.url, size, body)) <= 3
     assert server.client.info()["used_memory_peak"] < 48 << 20
+
+
+@pytest.mark.usefixtures("either_pace")
+def test_no_entry_is_trimmed_before_all_have_taken_it(server, monkeypatch):
+    """A blocked read gets its entry at once, so only a reader that asks again would notice."""
+    take, turns = StreamReader.take, itertools.count()
+
+    def take_after_a_cut(reader):
+        if next(turns) % 3 == 0:
+            reader._ask_again(0, CutError())
+        return take(reader)
+
+    def body(group):
+        x = np.arange(1_200_000.0)
+        np.testing.assert_array_equal(group.all_reduce(x), 3 * x)
+        np.testing.assert_array_equal(group.broadcast(x, root=1), x)
+        np.testing.assert_array_equal(group.scatter([x] * 3), x)
+
+    monkeypatch.setattr(StreamReader, "take", take_after_a_cut)
+    run_ranks(server.url, 3, body, timeout=5)
+
+
+def test_a_server_behind_a_slow_tunnel_is_not_near(server):
+    with CuttingProxy(server.url, lambda _: time.sleep(0.002)) as tunnel:
+        [shard] = find_shards(tunnel.url)
+        assert not shard.is_near()
+        shard.close()
 
 
 def test_a_wrong_password_is_refused_by_name(server):

@@ -5,12 +5,12 @@ rank with nothing to send still writes an empty chunk each round, which tells th
 """
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.collective.rounds import Rounds, Stage, chunk_bytes
+from plait.collective.rounds import EMPTY, Read, Rounds, Stage, chunk_bytes
 from plait.transport import values
 from plait.transport.keys import Stream
 
@@ -53,17 +53,17 @@ def _move(
     longest: int,
     size: int,
 ) -> None:
-    def give(index: int) -> None:
+    def give(turn: int) -> None:
         for reader, data in outgoing.items():
-            lane = index + rounds.rank + (reader or 0)
-            rounds.send(reader, lane, index, data[index * size : (index + 1) * size])
+            rounds.send(reader, turn, data[turn * size : (turn + 1) * size])
 
-    def given(index: int) -> list[Stream]:
-        return [s._replace(lane=index + s.writer + (s.reader or 0)) for s in incoming]
+    def given(turn: int) -> Iterator[Read]:
+        for stream, data in incoming.items():
+            yield stream.writer, stream.reader, data[turn * size : (turn + 1) * size]
 
-    def take(index: int) -> None:
-        for data in incoming.values():
-            rounds.take(index, data[index * size : (index + 1) * size])
+    def take(_: int) -> None:
+        for _stream in incoming:
+            rounds.take()
 
     if longest and rounds.others:
         rounds.run(-(-longest // size), [Stage(give), Stage(take, given)])
@@ -97,9 +97,8 @@ def scatter(rounds: Rounds, root: int, pieces: Sequence[Parcel]) -> Parcel:
     openings = rounds.open(f"scatter(root={root})", {"parcels": [p.label for p in pieces]})
     labels = openings[root].head["parcels"]
     mine = pieces[root].copy() if me == root else Parcel.blank(labels[me])
-    empty = memoryview(bytearray())
-    incoming = {Stream(other): empty for other in rounds.others if other != root}
-    outgoing: dict[int | None, memoryview] = {None: empty}
+    incoming = {Stream(other): EMPTY for other in rounds.others if other != root}
+    outgoing: dict[int | None, memoryview] = {None: EMPTY}
     if me == root:
         outgoing = {other: pieces[other].data for other in rounds.others}
     else:

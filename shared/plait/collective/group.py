@@ -52,7 +52,8 @@ def join(
     with ExitStack() as on_error:
         group = on_error.enter_context(Group(membership))
         try:
-            group.meet("join")
+            if all(group.meet("join", all(shard.is_near() for shard in membership.shards))):
+                group._rounds.lag = 0
         finally:
             membership.forget_hello()
         on_error.pop_all()
@@ -72,6 +73,7 @@ class Group:
         writer = self.channels.writer("collective")
         reader = self.channels.reader("collective", writer)
         self._rounds = Rounds(self.rank, self.size, writer, reader)
+        self._all_reduce = all_reduce.AllReduce(self._rounds)
 
     @property
     def bytes_sent(self) -> int:
@@ -118,7 +120,7 @@ class Group:
         """
         return self._call(
             lambda: all_reduce.prepare(x, op, out, wire),
-            lambda array: all_reduce.all_reduce(self._rounds, array, op, out, wire),
+            lambda array: self._all_reduce(array, op, out, wire),
         )
 
     def broadcast(self, x: Any = None, root: int = 0) -> Any:

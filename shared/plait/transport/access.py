@@ -24,7 +24,7 @@ Rank = tuple[str, int, int]
 _COMMANDS = (
     *("xadd", "xtrim", "xdel", "unlink", "expire"),
     *("xread", "xrange", "xrevrange", "exists"),
-    *("subscribe", "pubsub|numsub", "cluster|slots", "select"),
+    *("subscribe", "pubsub|numsub", "cluster|slots", "select", "ping"),
 )
 # Replies that tell of a passing state, and not of what the server allows.
 _PASSING = ("BUSY", "LOADING", "MASTERDOWN", "CLUSTERDOWN", "TRYAGAIN", "MISCONF")

@@ -22,6 +22,8 @@ _PREFIX = struct.Struct(">3sB6sI5s")
 _START, _SIZE, _HEAD, _DATA = b"\x84\xa1v", b"\xa4size\xce", b"\xa4head", b"\xa4data\xc6"
 _SUFFIX_BYTES = len(_DATA) + 4
 PREFIX_BYTES = _PREFIX.size
+# msgpack's buffer grows as needed, and would otherwise start at 256 KiB for every head.
+_SMALL_HEAD_BYTES = 256
 
 
 class Frame(NamedTuple):
@@ -31,7 +33,7 @@ class Frame(NamedTuple):
 
 def encode_front(head: Mapping[str, Any], size: int) -> bytes:
     """All of a frame that comes before its `size` bytes of data."""
-    packed: bytes = msgpack.packb(head)
+    packed: bytes = msgpack.packb(head, buf_size=_SMALL_HEAD_BYTES)
     if size > MAX_DATA_BYTES or len(packed) > MAX_HEAD_BYTES:
         raise InputError(
             f"a frame holds at most {MAX_HEAD_BYTES} bytes of head and {MAX_DATA_BYTES} of data, "

@@ -6,70 +6,80 @@ the link busy while the caller computes. After a cut it asks again from its curs
 """
 
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 from plait.errors import TransportError, UsageError
 from plait.transport import frames
 from plait.transport.frames import Frame
 from plait.transport.keys import Keys, Stream
 from plait.transport.shards import Shard
-from plait.transport.wire import CutError, Wire, bulk, command
+from plait.transport.wire import BULK, CutError, Wire, bulk, command
 
-_READ_ONE = b"*8" + command(b"XREAD", b"COUNT", b"1", b"BLOCK", b"0", b"STREAMS")[2:] + b"%b%b"
-_ONE_ENTRY = b"*1\r\n*2\r\n%b*1\r\n*2\r\n%b*2\r\n" + bulk(frames.FIELD) + b"$%d\r\n%b"
+_READ_ONE = b"*8" + command(b"XREAD", b"COUNT", b"1", b"BLOCK", b"0", b"STREAMS")[2:] + b"%b" + BULK
+_ONE_ENTRY = b"*1\r\n*2\r\n%b*1\r\n*2\r\n" + BULK + b"*2\r\n" + bulk(frames.FIELD) + b"$%d\r\n%b"
+
+_Name = tuple[int, int | None, int]
+"""A `Stream`, or its fields in a plain tuple, which is quicker to make."""
 
 Watch = Callable[[Collection[int], float], None]
 """Called while a read waits, with the ranks awaited and the seconds of silence. It may raise."""
 
 
-@dataclass
+@dataclass(slots=True)
 class _Cursor:
     stream: Stream
     key: bytes
+    word: bytes
     lane: int
     read: int = 0
     requested: int = 0
 
 
-class _Request(NamedTuple):
+@dataclass(slots=True)
+class _Request:
     cursor: _Cursor
     command: bytes
+    front: bytes
+    reply: bytes
+    into: memoryview
 
 
 class StreamReader:
     """One rank's reads on one channel, for one thread at a time."""
 
     def __init__(self, shards: Sequence[Shard], keys: Keys, channel: str, watch: Watch) -> None:
-        self.bytes_read = 0
         self._shards, self._keys, self._channel, self._watch = shards, keys, channel, watch
         self._wires: dict[int, Wire] = {}
-        self._cursors: dict[Stream, _Cursor] = {}
+        self._cursors: dict[_Name, _Cursor] = {}
         self._requests: deque[_Request] = deque()
         self._unsent: dict[int, list[bytes]] = {}
         self._awaited: Collection[int] = ()
 
-    def _cursor(self, stream: Stream) -> _Cursor:
-        lane = stream.lane % len(self._shards)
-        if lane != stream.lane:
-            stream = Stream(stream.writer, stream.reader, lane)
-        if stream not in self._cursors:
-            key = self._keys.key(stream, self._channel, self._shards[lane].tag)
-            self._cursors[stream] = _Cursor(stream, key.encode(), lane)
+    def _cursor(self, stream: _Name) -> _Cursor:
+        writer, reader, lane = stream
+        name = (writer, reader, lane := lane % len(self._shards))
+        if name not in self._cursors:
+            key = self._keys.key(Stream(*name), self._channel, self._shards[lane].tag).encode()
+            self._cursors[name] = _Cursor(Stream(*name), key, bulk(key), lane)
             if lane not in self._wires:
                 self._wires[lane] = Wire(self._shards[lane], self._idle)
-        return self._cursors[stream]
+        return self._cursors[name]
 
     def _idle(self, silent: float) -> None:
         self._watch(self._awaited, silent)
 
-    def request(self, stream: Stream) -> None:
-        """Ask for the stream's next entry. Entries are taken in the order of the requests."""
+    def request(self, stream: _Name, front: bytes, into: memoryview) -> None:
+        """Ask for the stream's next entry, which should be a frame of this front that fills `into`.
+
+        Every byte of the reply but the data is thus known beforehand, and one comparison checks it.
+        """
         cursor = self._cursor(stream)
-        read = _READ_ONE % (bulk(cursor.key), bulk(b"%d" % cursor.requested))
-        cursor.requested += 1
-        self._requests.append(_Request(cursor, read))
+        last, cursor.requested = b"%d" % cursor.requested, cursor.requested + 1
+        id = b"%d-0" % cursor.requested
+        read = _READ_ONE % (cursor.word, len(last), last)
+        reply = _ONE_ENTRY % (cursor.word, len(id), id, len(front) + len(into), front)
+        self._requests.append(_Request(cursor, read, front, reply, into))
         self._unsent.setdefault(cursor.lane, []).append(read)
 
     def flush(self) -> None:
@@ -83,37 +93,47 @@ class StreamReader:
 
     def _ask_again(self, lane: int, cut: CutError) -> None:
         self._wires[lane].reopen(cut)
-        self._unsent[lane] = [read for cursor, read in self._requests if cursor.lane == lane]
+        self._unsent[lane] = [r.command for r in self._requests if r.cursor.lane == lane]
 
-    def take(self, head: Mapping[str, Any], into: memoryview) -> None:
-        """Read the entry of the oldest request, which must have this head and fill `into`.
-
-        Every byte of the reply but the data is thus known beforehand, and one comparison checks it.
-        """
-        cursor = self._requests[0].cursor
-        wire, writer = self._wires[cursor.lane], cursor.stream.writer
-        self._awaited = (writer,)
-        front, number = frames.encode_front(head, len(into)), b"%d-0" % (cursor.read + 1)
-        reply = _ONE_ENTRY % (bulk(cursor.key), bulk(number), len(front) + len(into), front)
+    def take(self) -> Frame | None:
+        """Read the entry of the oldest request. If it is not the frame expected, it is returned."""
+        request = self._requests[0]
+        cursor, into = request.cursor, request.into
+        wire, stray = self._wires[cursor.lane], None
+        self._awaited = (cursor.stream.writer,)
         while True:
-            self.flush()
+            if self._unsent:
+                self.flush()
             try:
-                if wire.read_after(reply, into):
+                if wire.read_after(request.reply, into):
                     wire.answered()
                     cursor.read += 1
-                    self.bytes_read += len(into)
                     break
                 [(_, frame)] = self._reply(wire, [cursor])
-                if (frame.head, len(frame.data)) != (head, len(into)):
-                    raise TransportError(
-                        f"rank {writer} sent {frame.head} with {len(frame.data)} bytes, "
-                        f"where {head} with {len(into)} was due"
-                    )
-                into[:] = frame.data
-                break
             except CutError as cut:
                 self._ask_again(cursor.lane, cut)
+                continue
+            if frames.encode_front(frame.head, len(frame.data)) == request.front:
+                into[:] = frame.data
+            else:
+                stray = frame
+            break
         self._requests.popleft()
+        return stray
+
+    def withdraw(self) -> None:
+        """Take back every request. Redis has no way to do so but to close the connection."""
+        for lane in {request.cursor.lane for request in self._requests}:
+            self._wires[lane].reopen(CutError("withdrawn"))
+        for cursor in self._cursors.values():
+            cursor.requested = cursor.read
+        self._requests.clear()
+        self._unsent.clear()
+
+    def skip(self, stream: Stream) -> None:
+        """Pass over the stream's next entry, whether or not it is there yet."""
+        cursor = self._cursor(stream)
+        cursor.requested = cursor.read = cursor.read + 1
 
     def receive(
         self, streams: Sequence[Stream], *, wait: bool = True, count: int = 1
@@ -148,10 +168,9 @@ class StreamReader:
             for offset in range(wire.count(b"*")):
                 entries.append((cursor, self._entry(wire, cursor, cursor.read + offset + 1)))
         wire.answered()
-        for cursor, frame in entries:
+        for cursor, _ in entries:
             cursor.read += 1
             cursor.requested = max(cursor.requested, cursor.read)
-            self.bytes_read += len(frame.data)
         return [(cursor.stream, frame) for cursor, frame in entries]
 
     @staticmethod

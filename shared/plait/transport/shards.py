@@ -5,6 +5,7 @@ taken from the slot map, so that lanes spread evenly. A shard is reached directl
 followed: a cluster that changes shape ends the attempt, and the next one reads the new map.
 """
 
+import ipaddress
 import itertools
 import socket
 import threading
@@ -26,7 +27,13 @@ T = TypeVar("T")
 PATIENCE_SECONDS = 10.0
 KEY_TTL_SECONDS = 3600
 _FIRST_CONTACT_SECONDS = 2.0
+_NEAR_SECONDS, _NEAR_TRIES = 0.001, 5
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
+
+
+def _is_local(sock: socket.socket) -> bool:
+    """Whether a connection ends on this machine."""
+    return sock.family == socket.AF_UNIX or ipaddress.ip_address(sock.getpeername()[0]).is_loopback
 
 
 class Patience:
@@ -83,6 +90,25 @@ class Shard:
             return connection
 
         return self.call(dial)
+
+    def is_near(self) -> bool:
+        """Whether the server is on this machine. A tunnel's near end is too, but answers slowly."""
+
+        def ping(connection: Any) -> float:
+            began = time.perf_counter()
+            connection.send_command("PING")
+            connection.read_response()
+            return time.perf_counter() - began
+
+        def probe(_: object) -> bool:
+            connection: Any = self._pool.get_connection()
+            try:
+                pings = (ping(connection) for _ in range(_NEAR_TRIES))
+                return _is_local(connection._sock) and any(took < _NEAR_SECONDS for took in pings)
+            finally:
+                self._pool.release(connection)
+
+        return self.call(probe)
 
     def own(self, key: str) -> None:
         with self._lock:

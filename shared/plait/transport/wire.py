@@ -7,10 +7,10 @@ dropped it; the owner then reopens it and repeats what was outstanding.
 """
 
 import contextlib
-import ipaddress
 import select
 import socket
 import ssl
+import struct
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,12 +21,13 @@ from plait.errors import TransportError, UsageError
 from plait.transport.shards import Patience, Shard
 
 Buffer = bytes | memoryview
+BULK = b"$%d\r\n%b\r\n"
 
-_TICK_MILLISECONDS = 100
+_TICK_SECONDS = 0.1
+_TICK_TIMEVAL = struct.pack("ll", 0, round(_TICK_SECONDS * 1e6))
 _READ_AHEAD_BYTES = 16 << 10
 _TLS_BATCH_BYTES = 64 << 10
 _MAX_BUFFERS = 512
-_LOW_WATER_BYTES = 64 << 10
 _MAX_SILENCE_SECONDS = 300.0
 
 
@@ -35,7 +36,7 @@ class CutError(Exception):
 
 
 def bulk(word: bytes) -> bytes:
-    return b"$%d\r\n%b\r\n" % (len(word), word)
+    return BULK % (len(word), word)
 
 
 def command(*words: bytes) -> bytes:
@@ -50,13 +51,6 @@ def _advance(buffers: list[Any], count: int) -> None:
         buffers[0] = memoryview(buffers[0])[count:]
 
 
-def _skip_pacing(sock: socket.socket) -> None:
-    """BBR spaces packets out even on loopback, where that only costs time."""
-    with contextlib.suppress(OSError, AttributeError):
-        if ipaddress.ip_address(sock.getpeername()[0]).is_loopback:
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
-
-
 class Wire:
     """One connection. `idle` is told for how many seconds nothing has moved, and may raise."""
 
@@ -67,18 +61,19 @@ class Wire:
         self._is_closed = False
         self._silence_limit = shard.patience
         self._silent = 0.0
-        self._read_ahead = memoryview(bytearray(_READ_AHEAD_BYTES))
+        self._scratch = bytearray(_READ_AHEAD_BYTES)
+        self._read_ahead, self._line_end = memoryview(self._scratch), memoryview(bytearray(2))
         self._cuts: Patience | None = None
         self._open()
 
     def _open(self) -> None:
         self._connection = self.shard.connect()
         self._socket: socket.socket = self._connection._sock  # type: ignore[assignment]
-        self._socket.setblocking(False)
         self._is_tls = isinstance(self._socket, ssl.SSLSocket)
-        self._is_tcp = self._socket.family != socket.AF_UNIX
-        if self._is_tcp:
-            _skip_pacing(self._socket)
+        # A plain socket waits in the kernel, so that a whole chunk moves in one system call.
+        self._socket.setblocking(not self._is_tls)
+        for limit in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            self._socket.setsockopt(socket.SOL_SOCKET, limit, _TICK_TIMEVAL)
         self._buffer, self._at = b"", 0
         self._silent_at_open = self._silent
 
@@ -97,63 +92,55 @@ class Wire:
         """Note that a whole reply came, so the connection works."""
         self._cuts = None
 
-    def _wait(self, error: OSError, event: int, wanted: int = 0) -> None:
-        """Wait for at most a tick after a call that would have blocked."""
+    def _wait(self, error: OSError) -> None:
+        """Follow up a call that moved nothing. On a plain socket it has waited a tick already."""
         if isinstance(error, ssl.SSLWantReadError | ssl.SSLWantWriteError):
-            event = select.POLLIN if isinstance(error, ssl.SSLWantReadError) else select.POLLOUT
+            if self._is_ready(isinstance(error, ssl.SSLWantReadError)):
+                return
         elif not isinstance(error, BlockingIOError):
             raise CutError(str(error))
         began = time.monotonic()
-        try:
-            if self._is_ready(event, wanted):
-                return
-        except (OSError, ValueError) as closed:
-            raise CutError(str(closed)) from None
-        self._idle(self._silent + time.monotonic() - began)
-        self._silent += time.monotonic() - began
+        self._idle(self._silent + _TICK_SECONDS)
+        self._silent += _TICK_SECONDS + time.monotonic() - began
         if self._silent - self._silent_at_open > self._silence_limit:
             # Doubling keeps a link that is merely slow from being cut over and over.
             self._silence_limit = min(2 * self._silence_limit, _MAX_SILENCE_SECONDS)
             raise CutError from TimeoutError()
 
-    def _is_ready(self, event: int, wanted: int) -> bool:
+    def _is_ready(self, to_read: bool) -> bool:
         poll = select.poll()
-        poll.register(self._socket, event)
-        if wanted < _LOW_WATER_BYTES or self._is_tls or not self._is_tcp:
-            return bool(poll.poll(_TICK_MILLISECONDS))
-        # Waking for each packet of a chunk would take the core from whoever is sending it.
-        with contextlib.suppress(OSError):
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wanted)
-        is_whole = poll.poll(_TICK_MILLISECONDS)
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
-        return bool(is_whole or poll.poll(0))
+        try:
+            poll.register(self._socket, select.POLLIN if to_read else select.POLLOUT)
+            return bool(poll.poll(1000 * _TICK_SECONDS))
+        except (OSError, ValueError) as closed:
+            raise CutError(str(closed)) from None
 
     def send(self, buffers: Sequence[Buffer]) -> None:
-        left = [buffer for buffer in buffers if len(buffer)]
-        if self._is_tls and sum(map(len, left)) <= _TLS_BATCH_BYTES:
-            left = [b"".join(left)]
-        while left:
+        left, size = list(buffers), sum(map(len, buffers))
+        if self._is_tls:
+            left = [b"".join(left)] if size <= _TLS_BATCH_BYTES else [b for b in left if len(b)]
+        while size:
             try:
                 if self._is_tls:
                     sent = self._socket.send(left[0][:_TLS_BATCH_BYTES])
                 else:
                     sent = self._socket.sendmsg(left[:_MAX_BUFFERS])
             except OSError as error:
-                self._wait(error, select.POLLOUT)
+                self._wait(error)
                 continue
-            _advance(left, sent)
-            if left:
+            if size := size - sent:
+                _advance(left, sent)
                 self._silent = self._silent_at_open = 0.0
 
-    def _receive(self, targets: list[memoryview], is_exact: bool) -> int:
+    def _receive(self, targets: list[memoryview], flags: int) -> int:
         while True:
             try:
                 if self._is_tls:
                     count = self._socket.recv_into(targets[0])
                 else:
-                    count = self._socket.recvmsg_into(targets)[0]
+                    count = self._socket.recvmsg_into(targets, 0, flags)[0]
             except OSError as error:
-                self._wait(error, select.POLLIN, sum(map(len, targets)) if is_exact else 0)
+                self._wait(error)
                 continue
             if not count:
                 raise CutError("the connection was closed")
@@ -161,7 +148,7 @@ class Wire:
             return count
 
     def _fill(self) -> None:
-        count = self._receive([self._read_ahead], is_exact=False)
+        count = self._receive([self._read_ahead], 0)
         self._buffer, self._at = self._buffer[self._at :] + self._read_ahead[:count], 0
 
     def line(self) -> bytes:
@@ -190,7 +177,7 @@ class Wire:
 
     def read_into(self, target: memoryview) -> None:
         """Read the rest of a string into `target`, which it fills."""
-        left = [target, self._read_ahead[:2]]
+        left = [target, self._line_end]
         while left and self._at < len(self._buffer):
             piece = self._buffer[self._at : self._at + len(left[0])]
             left[0][: len(piece)] = piece
@@ -198,7 +185,7 @@ class Wire:
             _advance(left, len(piece))
         _advance(left, 0)
         while left:
-            _advance(left, self._receive(left, is_exact=True))
+            _advance(left, self._receive(left, socket.MSG_WAITALL))
 
     def read_after(self, front: bytes, target: memoryview) -> bool:
         """Read a reply that is `front` and then `target`'s bytes, mostly in one system call.
@@ -207,16 +194,17 @@ class Wire:
         """
         if self._at < len(self._buffer) or len(front) > _READ_AHEAD_BYTES:
             return False
-        parts = [self._read_ahead[: len(front)], target, memoryview(bytearray(2))]
-        left, done = [part for part in parts if part], 0
-        while left:
-            count = self._receive(left, is_exact=True)
-            _advance(left, count)
+        parts = [self._read_ahead[: len(front)], target, self._line_end]
+        left, done, size = parts.copy(), 0, len(front) + len(target) + 2
+        while True:
+            count = self._receive(left, socket.MSG_WAITALL if target else 0)
             is_unchecked, done = done < len(front), done + count
-            if is_unchecked and parts[0][:done].tobytes() != front[:done]:
+            if is_unchecked and not self._scratch.startswith(front[:done]):
                 self._buffer, self._at = b"".join(parts)[:done], 0
                 return False
-        return True
+            if done == size:
+                return True
+            _advance(left, count)
 
     def _drop(self) -> None:
         connection, self._connection = self._connection, None

@@ -9,14 +9,17 @@ stream that was flushed or evicted fails instead of starting a new one.
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from plait.transport import frames
 from plait.transport.keys import Keys, Stream
 from plait.transport.shards import KEY_TTL_SECONDS, Patience, Shard
-from plait.transport.wire import Buffer, CutError, Wire, bulk, command
+from plait.transport.wire import BULK, Buffer, CutError, Wire, bulk, command
 
 _MAX_UNSETTLED = 256
+_CREATE = b"*5\r\n" + bulk(b"XADD") + b"%b" + bulk(b"1-0") + bulk(frames.FIELD) + b"$%d\r\n%b"
+_APPEND = b"*8\r\n" + bulk(b"XADD") + b"%b" + bulk(b"NOMKSTREAM") + bulk(b"MINID")
+_APPEND += BULK + BULK + bulk(frames.FIELD) + b"$%d\r\n%b"
 _DUPLICATE = b"equal or smaller"
 
 
@@ -25,13 +28,15 @@ class _Log:
     """What the writer knows of one stream."""
 
     key: str
+    word: bytes
     lane: int
     written: int = 0
     released: int = 0
     trimmed: int = 0
 
 
-class _Write(NamedTuple):
+@dataclass(slots=True)
+class _Write:
     log: _Log
     number: int
     serial: int
@@ -56,13 +61,14 @@ class StreamWriter:
         self._wires: dict[int, Wire] = {}
         self._logs: dict[tuple[int | None, int], _Log] = {}
         self._unsettled: deque[_Write] = deque()
+        self._batch: dict[int, list[Buffer]] | None = None
 
     def _log(self, reader: int | None, lane: int) -> _Log:
         lane %= len(self._shards)
         if (reader, lane) not in self._logs:
             stream = Stream(self._rank, reader, lane)
             key = self._keys.key(stream, self._channel, self._shards[lane].tag)
-            self._logs[reader, lane] = _Log(key, lane)
+            self._logs[reader, lane] = _Log(key, bulk(key.encode()), lane)
             if lane not in self._wires:
                 self._wires[lane] = Wire(self._shards[lane], self._idle)
         return self._logs[reader, lane]
@@ -71,35 +77,45 @@ class StreamWriter:
         self, reader: int | None, head: Mapping[str, Any], *data: Buffer, lane: int = 0
     ) -> int:
         """Append a frame and return its number. `data` must not change until it is settled."""
-        size = sum(map(len, data))
-        front = frames.encode_front(head, size)
-        log = self._log(reader, lane)
+        return self.append(reader, lane, frames.encode_front(head, sum(map(len, data))), *data)
+
+    def append(self, reader: int | None, lane: int, front: bytes, *data: Buffer) -> int:
+        """`send`, for a frame whose front is encoded already."""
+        size, log = len(front) + sum(map(len, data)), self._log(reader, lane)
         log.written += 1
-        key = log.key.encode()
-        words = [b"XADD", key] if log.written == 1 else [b"XADD", key, b"NOMKSTREAM"]
-        if log.released > log.trimmed:
-            words += [b"MINID", b"%d" % (log.released + 1)]
-            log.trimmed = log.released
-        words += [b"%d-0" % log.written, frames.FIELD]
-        start = b"*%d\r\n%b$%d\r\n" % (
-            len(words) + 1,
-            b"".join(map(bulk, words)),
-            len(front) + size,
-        )
-        end = b"\r\n"
         if log.written == 1:
-            end += command(b"EXPIRE", key, b"%d" % KEY_TTL_SECONDS)
+            start = _CREATE % (log.word, size, front)
+            end = b"\r\n" + command(b"EXPIRE", log.key.encode(), b"%d" % KEY_TTL_SECONDS)
+        else:
+            kept, id = b"%d" % (log.released + 1), b"%d-0" % log.written
+            start, end = _APPEND % (log.word, len(kept), kept, len(id), id, size, front), b"\r\n"
+            log.trimmed = log.released
         self.sent += 1
-        write = _Write(log, log.written, self.sent, [start + front, *data, end])
+        write = _Write(log, log.written, self.sent, [start, *data, end])
         self._unsettled.append(write)
-        self.bytes_sent += len(front) + size
-        try:
-            self._wires[log.lane].send(write.buffers)
-        except CutError as cut:
-            self._repeat(log.lane, cut)
-        if len(self._unsettled) > _MAX_UNSETTLED:
-            self.settle(self.sent - _MAX_UNSETTLED // 2)
+        self.bytes_sent += size
+        if self._batch is None:
+            self._transmit(log.lane, write.buffers)
+            if len(self._unsettled) > _MAX_UNSETTLED:
+                self.settle(self.sent - _MAX_UNSETTLED // 2)
+        else:
+            self._batch.setdefault(log.lane, []).extend(write.buffers)
         return log.written
+
+    def _transmit(self, lane: int, buffers: list[Buffer]) -> None:
+        try:
+            self._wires[lane].send(buffers)
+        except CutError as cut:
+            self._repeat(lane, cut)
+
+    def hold(self) -> None:
+        """Keep frames back until `flush`, which sends each lane's in one system call."""
+        self._batch = {}
+
+    def flush(self) -> None:
+        batch, self._batch = self._batch or {}, None
+        for lane, buffers in batch.items():
+            self._transmit(lane, buffers)
 
     def settle(self, through: int | None = None) -> None:
         """Wait until Redis holds every frame, or as many as `sent` once counted."""
@@ -139,6 +155,12 @@ class StreamWriter:
 
     def _repeat(self, lane: int, cut: CutError) -> None:
         wire = self._wires[lane]
+        # What has been read was stored. A first entry goes again, since its expiry may be lost.
+        self._unsettled = deque(
+            write
+            for write in self._unsettled
+            if write.log.lane != lane or not 1 < write.number <= write.log.released
+        )
         while True:
             wire.reopen(cut)
             try:
