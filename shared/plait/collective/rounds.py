@@ -27,7 +27,6 @@ from plait.transport.writer import StreamWriter
 Read = tuple[int, int | None, memoryview]
 """An entry's writer, the reader that it is meant for or None, and where its data goes."""
 
-NETWORK_LAG = 1
 EMPTY = memoryview(bytearray())
 _ROUND_BYTES = 2 << 20
 _MIN_CHUNK_BYTES, _MAX_CHUNK_BYTES = 32 << 10, 512 << 10
@@ -65,7 +64,8 @@ class Rounds:
     def __init__(self, rank: int, size: int, writer: StreamWriter, reader: StreamReader) -> None:
         self.rank, self.size = rank, size
         self.others = [other for other in range(size) if other != rank]
-        self.call, self.lag, self.may_guess = 0, NETWORK_LAG, True
+        self.call, self.may_guess = 0, True
+        self.lag = max(_ROUND_BYTES // (size * _MAX_CHUNK_BYTES), 1)  # a full round's bytes ahead
         self._writer, self._reader = writer, reader
         self._fronts: dict[int, bytes] = {}
         # A moment counts stages and ticks alike. What is written is read `_delay` moments later.
