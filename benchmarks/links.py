@@ -85,6 +85,8 @@ def _shape(host: Host, interface: str, megabits: float) -> None:
     rate = round(megabits * 1e6)
     # A burst passes unshaped, so a large one would flatter whatever sends small messages.
     burst = max(round(rate / 8 * _BURST_SECONDS), _MIN_BURST_BYTES)
+    # The shaper would cut a larger packet into frames, and the cores, not the links, be the limit.
+    host.run("ip", "link", "set", interface, "gso_max_size", min(burst // 2, 1 << 16))
     shaper = ("tbf", "rate", f"{rate}bit", "burst", burst, "latency", "200ms")
     host.run("tc", "qdisc", "add", "dev", interface, "root", *shaper)
 
