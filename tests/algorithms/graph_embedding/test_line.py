@@ -7,8 +7,9 @@ from scipy.special import expit
 from plait.algorithms.graph_embedding.balance import balancing
 from plait.algorithms.graph_embedding.damping import factors
 from plait.algorithms.graph_embedding.graph import agree_on_graph
-from plait.algorithms.graph_embedding.kernel import descend
+from plait.algorithms.graph_embedding.kernel import descend, workspace
 from plait.algorithms.graph_embedding.plan import make_plan
+from plait.algorithms.graph_embedding.sampling import draw
 from plait.parameters.partitions import by_range
 from plait.policy import OPEN
 from plait.readers import MemorySource
@@ -16,10 +17,12 @@ from plait.readers.edges import read_edges
 from tests.support.ranks import run_ranks
 
 
-@pytest.mark.parametrize("dim", [3, 128])
+@pytest.mark.parametrize("dim", [3, 20, 128])
 def test_the_compiled_loop_takes_the_papers_steps(dim):
     rng = np.random.default_rng(0)
-    vectors = rng.normal(0, dim**-0.5, (12, dim)).astype(np.float32)
+    copy = workspace(12, dim)
+    vectors = copy[:, :dim]
+    vectors[:] = rng.normal(0, dim**-0.5, (12, dim))
     sources, targets, pool = np.uint32([0, 1, 0, 2]), np.uint32([3, 4, 5, 0]), np.uint32([7, 8, 9])
     expected, loss = vectors.astype(float), 0.0
     for u, v, rate in zip(sources, targets, [0.4, 0.3, 0.2, 0.1], strict=True):
@@ -30,8 +33,20 @@ def test_the_compiled_loop_takes_the_papers_steps(dim):
             move += rate * (label - guess) * expected[t]
             expected[t] += rate * (label - guess) * expected[u]
         expected[u] += move
-    assert descend(vectors, sources, targets, pool, 3, 0.4, 0.0) == pytest.approx(loss, rel=1e-5)
+    assert descend(copy, sources, targets, pool, 3, 0.4, 0.0) == pytest.approx(loss, rel=1e-5)
     np.testing.assert_allclose(vectors, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("count", [1, 7, 5000])
+def test_a_draw_is_within_two_of_each_weights_share_and_shuffled(count):
+    rng = np.random.default_rng(count)
+    weights = rng.pareto(1, 300) * (rng.random(300) < 0.7)
+    weights[[0, -1]] = 0
+    picks = draw(rng, count, 300, np.cumsum(weights))
+    counts = np.bincount(picks, minlength=300)
+    assert np.abs(counts - count * weights / weights.sum()).max() < 2
+    assert not counts[weights == 0].any()
+    assert count < 100 or abs(np.corrcoef(picks, np.arange(count))[0, 1]) < 0.05
 
 
 @pytest.mark.parametrize("directed", [True, False])

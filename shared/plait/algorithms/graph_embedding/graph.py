@@ -20,7 +20,8 @@ _MIN_NODES = 3
 class Graph:
     """Degrees are weights as fractions of the whole graph's: row 0 as a source, row 1 as a target.
 
-    `shares` is each part's fraction of the weight, and `bounds` the running sum of this part's.
+    `shares` is each part's fraction of the weight, and `bounds` the running sum of this part's,
+    or empty if its edges weigh alike.
     """
 
     ids: pl.Series
@@ -30,30 +31,14 @@ class Graph:
     shares: NDArray[np.float64]
     own_ends: NDArray[np.uint32]
     own_degrees: NDArray[np.float64]
-    bounds: NDArray[np.float64] | None
+    bounds: NDArray[np.float64]
 
     def draw_edges(self, rng: np.random.Generator, count: int) -> NDArray[np.uint32]:
         """Sources and targets of this part's edges, drawn by weight, in random order."""
-        own = self.own_ends.shape[1]
-        picks = draw(rng, count, self.bounds if self.bounds is not None else own)
-        rng.shuffle(picks)
-        flips = 0 if self.directed else rng.integers(2, size=count, dtype=np.uint8).astype(np.intp)
-        ends = self.own_ends.reshape(-1)
-        return np.stack([ends[picks + own * flips], ends[picks + own * (1 - flips)]])
+        from plait.algorithms.graph_embedding.sampling import draw, ends_of
 
-
-def draw(
-    rng: np.random.Generator, count: int, bounds: NDArray[np.float64] | int
-) -> NDArray[np.intp]:
-    """Sorted indices by the weights whose running sum is `bounds`, or evenly out of so many.
-
-    One falls in each of `count` equal slices of the weight, which is quicker than independent draws
-    and has the same expectation.
-    """
-    spots = (np.arange(count) + rng.random(count)) * ((1 - 2.0**-50) / max(count, 1))
-    if isinstance(bounds, int):
-        return np.asarray(spots * bounds, np.intp)
-    return np.asarray(np.searchsorted(bounds, spots * bounds[-1], side="right"))
+        picks = draw(rng, count, self.own_ends.shape[1], self.bounds)
+        return ends_of(rng, self.own_ends, picks, self.directed)
 
 
 def _all_ids(group: Group, own: pl.Series) -> pl.Series:
@@ -94,5 +79,5 @@ def agree_on_graph(group: Group, edges: Edges, directed: bool) -> Graph:
             f"{where}: the graph is too small to sample; it takes {_MIN_NODES} nodes with edges "
             "of some weight, so that one is left to be a negative"
         )
-    bounds = None if weights is None else np.cumsum(weights)
+    bounds = np.empty(0) if weights is None else np.cumsum(weights)
     return Graph(ids, sum(counts), directed, degrees, totals / totals.sum(), ends, own, bounds)

@@ -1,34 +1,36 @@
 """LINE's inner loops. The first call of each compiles it, or loads it from the cache."""
 
 import math
-from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from plait.algorithms.graph_embedding import sampling
+from plait.algorithms.graph_embedding.lanes import (
+    LANES,
+    LANES_BYTES,
+    add_product,
+    filled,
+    load,
+    prefetch,
+    store,
+    summed,
+)
 from plait.compiled import compiled
 
-_MAX_LOGIT = 30.0
 _SAMPLES_AHEAD = 2
-_LINE_FLOATS = 16
+_MAX_LOGIT, _KNOTS_A_UNIT = 16, 128
+_LAST_KNOT = 2 * _MAX_LOGIT * _KNOTS_A_UNIT
+# Between knots the sigmoid is taken as straight, which is off by less than 1e-6.
+_SIGMOID = (1 / (1 + np.exp(_MAX_LOGIT - np.arange(_LAST_KNOT + 2) / _KNOTS_A_UNIT))).astype("f4")
 
 
-def _type_prefetch(_: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer, word = cgutils.voidptr_t, cgutils.int32_t
-        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
-        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-        # For a read, into every level of the data cache.
-        builder.call(prefetch, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
-        return context.get_dummy_value()
-
-    return types.void(types.int64), generate
-
-
-_prefetch: Any = intrinsic(_type_prefetch)
+def workspace(rows: int, dim: int) -> NDArray[np.float32]:
+    """Zeros for `descend`: each row is whole runs of lanes, and starts a line of the cache."""
+    width = LANES * -(-dim // LANES)
+    cells = np.zeros(rows * width + LANES, np.float32)
+    start = -cells.ctypes.data % LANES_BYTES // 4
+    return cells[start : start + rows * width].reshape(rows, width)
 
 
 def _descend(
@@ -42,45 +44,52 @@ def _descend(
 ) -> float:
     """Take a step for each sample in turn, and return the sum of their losses before the step.
 
-    The three arrays of indices name rows of `vectors`. A sample's negatives are a window that
-    slides over the shuffled `pool`, so most of them are still in the processor's cache.
+    The three arrays of indices name rows of `vectors`, a `workspace`. A sample's negatives are a
+    window that slides over the shuffled `pool`, so most of them are still in the processor's cache.
     """
-    samples, dim, count = len(sources), vectors.shape[1], negatives + 1
-    u, move = np.empty(dim, np.float32), np.empty(dim, np.float32)
-    rows, gains = np.empty(count, np.uint32), np.empty(count, np.float32)
-    base, loss, likelihood = np.int64(vectors.ctypes.data), 0.0, 1.0
+    samples, count = len(sources), negatives + 1
+    base, row_bytes = np.int64(vectors.ctypes.data), 4 * vectors.shape[1]
+    runs = vectors.shape[1] // LANES
+    rows, gains = np.empty(count, np.int64), np.empty(count, np.float32)
+    slide, fall = (len(pool) - negatives + 1) / samples, (last_rate - first_rate) / samples
+    loss, likelihood, one = 0.0, 1.0, np.float32(1)
     for sample in range(samples):
-        rate = first_rate + (last_rate - first_rate) * sample / samples
-        source, rows[0] = sources[sample], targets[sample]
-        window = sample * (len(pool) - negatives + 1) // samples
+        rate, window = np.float32(first_rate + fall * sample), int(sample * slide)
+        source, rows[0] = base + row_bytes * sources[sample], base + row_bytes * targets[sample]
         for k in range(negatives):
-            rows[k + 1] = pool[window + k]
+            rows[k + 1] = base + row_bytes * pool[window + k]
         ahead = min(sample + _SAMPLES_AHEAD, samples - 1)
-        for row in (sources[ahead], targets[ahead], pool[min(window + count, len(pool) - 1)]):
-            for d in range(0, dim, _LINE_FLOATS):
-                _prefetch(base + 4 * (row * dim + d))
-        for d in range(dim):
-            u[d], move[d] = vectors[source, d], 0
+        coming = sources[ahead], targets[ahead], pool[min(window + count, len(pool) - 1)]
+        for run in range(runs):
+            for row in coming:
+                prefetch(base + row_bytes * row + LANES_BYTES * run)
         # All products come first, so that none waits for the sigmoid before it.
         for k in range(count):
-            row, logit = rows[k], np.float32(0)
-            for d in range(dim):
-                logit += u[d] * vectors[row, d]
-            gains[k] = logit
+            products = filled(0)
+            for run in range(runs):
+                at = LANES_BYTES * run
+                products = add_product(products, load(source + at), load(rows[k] + at))
+            gains[k] = summed(products)
         for k in range(count):
-            sign = 1.0 if k == 0 else -1.0
-            right = 1 / (1 + math.exp(min(max(-sign * gains[k], -_MAX_LOGIT), _MAX_LOGIT)))
-            gains[k] = rate * sign * (1 - right)
+            sign = one if k == 0 else -one
+            place = (sign * gains[k] + np.float32(_MAX_LOGIT)) * np.float32(_KNOTS_A_UNIT)
+            place = min(place, np.float32(_LAST_KNOT)) if place > 0 else np.float32(0)  # NaN too
+            knot = np.uint32(place)
+            below, above = _SIGMOID[knot], _SIGMOID[knot + np.uint32(1)]
+            right = below + (above - below) * (place - np.float32(knot))
+            gains[k] = rate * sign * (one - right)
             likelihood *= right
             if likelihood < 1e-200:
                 loss, likelihood = loss - math.log(likelihood), 1.0
-        for k in range(count):
-            row, gain = rows[k], gains[k]
-            for d in range(dim):
-                move[d] += gain * vectors[row, d]
-                vectors[row, d] += gain * u[d]
-        for d in range(dim):
-            vectors[source, d] += move[d]
+        for run in range(runs):
+            at = LANES_BYTES * run
+            u, move = load(source + at), filled(0)
+            for k in range(count):
+                address, gain = rows[k] + at, filled(gains[k])
+                target = load(address)
+                move = add_product(move, gain, target)
+                store(address, add_product(target, gain, u))
+            store(source + at, add_product(load(source + at), filled(1), move))
     return loss - math.log(likelihood)
 
 
@@ -91,33 +100,37 @@ def _to_deltas(
     directions: NDArray[np.float32],
     factors: NDArray[np.float32],
 ) -> None:
-    """Turn each vector into its change, times a factor along each of its side's directions.
+    """Turn each row of `before` into its change, times a factor along its side's directions.
 
     The last factor also serves for all other directions.
     """
-    dim, last = vectors.shape[1], directions.shape[1] - 1
+    dim, last = before.shape[1], directions.shape[1] - 1
     delta = np.empty(dim, np.float32)
-    for row in range(len(vectors)):
+    for row in range(len(before)):
         side, rest = sides[row], factors[row, last]
         for d in range(dim):
             delta[d] = vectors[row, d] - before[row, d]
-            vectors[row, d] = rest * delta[d]
+        for d in range(dim):
+            before[row, d] = rest * delta[d]
         for k in range(last):
             along = np.float32(0)
             for d in range(dim):
                 along += delta[d] * directions[side, k, d]
             along *= factors[row, k] - rest
             for d in range(dim):
-                vectors[row, d] += along * directions[side, k, d]
+                before[row, d] += along * directions[side, k, d]
 
 
+descend = compiled(_descend, error_model="numpy")
 # A dot product uses vector instructions only if its sum may be reordered.
-descend = compiled(_descend, fastmath={"reassoc", "contract"}, error_model="numpy")
 to_deltas = compiled(_to_deltas, fastmath={"reassoc", "contract"})
 
 
 def warm_up() -> None:
     """Compile the loops now, for the types that training passes."""
     row, cell = np.zeros(1, np.uint32), np.zeros((1, 1), np.float32)
-    descend(cell, row, row, row, 1, 0.0, 0.0)
+    rng = np.random.default_rng(0)
+    sampling.ends_of(rng, np.zeros((2, 1), np.uint32), sampling.draw(rng, 1, 1, np.ones(1)), True)
+    sampling.touch(row, 1.0, cell[0])
+    descend(workspace(1, 1), row, row, row, 1, 0.0, 0.0)
     to_deltas(cell, cell, row, cell.reshape(1, 1, 1), cell)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from plait.algorithms.graph_embedding.balance import balancing
 from plait.algorithms.graph_embedding.damping import PARTNERS, factors, steepest
-from plait.algorithms.graph_embedding.graph import Graph, draw
+from plait.algorithms.graph_embedding.graph import Graph
 from plait.algorithms.graph_embedding.plan import Plan
 from plait.collective import Group
 from plait.parameters import ParameterMatrix
@@ -24,6 +24,10 @@ _SAMPLE_BYTES = 8 << 20
 _DIVERGED = 1e6
 _NEGATIVE_POWER = 0.75
 _PARTITION_BYTES = 16 << 20
+# Hosts move and add whole partitions so much faster that it pays to take the untouched rows too.
+_NEARLY_ALL = 0.75
+
+Indices = NDArray[np.uint32]
 
 
 class Line:
@@ -44,6 +48,8 @@ class Line:
         self._others[::order] += (negatives + 1) * as_source
         self._others[order - 1 :: order] += as_target + as_negative
         self._slots = np.empty(order * nodes, np.uint32)
+        self._touches = np.zeros(order * nodes, np.float32)
+        self._copy = np.empty((0, 0), np.float32)
 
     def start(self, seed: int) -> None:
         """Inputs start small and random, and outputs stay 0."""
@@ -52,44 +58,64 @@ class Line:
             self.matrix.update("random_uniform", -bound, bound, seed, rows=inputs)
         self.matrix.flush()
 
+    def _draw(self, rng: np.random.Generator, count: int) -> tuple[Indices, Indices, Indices]:
+        """The rows of some samples' sources and targets, and of a pool of negatives."""
+        from plait.algorithms.graph_embedding.sampling import draw
+
+        order, bounds = np.uint32(self._order), self._noise_bounds
+        sources, targets = self._graph.draw_edges(rng, count) * order
+        # Each draw of a negative serves several samples, which bounds the rows to be pulled.
+        pool = draw(rng, count // 2 + self._negatives, len(bounds), bounds) * order
+        return sources, targets + (order - 1), pool + (order - 1)
+
+    def _touched(
+        self, sources: Indices, targets: Indices, pool: Indices
+    ) -> tuple[Indices, NDArray[np.float32]]:
+        """The rows to pull, in order, and how many products each takes part in."""
+        from plait.algorithms.graph_embedding.sampling import touch
+
+        uses = (self._negatives + 1.0, 1.0, self._negatives * len(sources) / len(pool))
+        fresh = map(touch, (sources, targets, pool), uses, [self._touches] * 3)
+        rows, every = np.concatenate(list(fresh)), len(self._touches)
+        rows = (
+            np.arange(every, dtype=np.uint32) if len(rows) > _NEARLY_ALL * every else np.sort(rows)
+        )
+        touches = self._touches.take(rows)
+        self._touches[rows] = 0
+        return rows, touches
+
     def step(self, plan: Plan, step: int, rng: np.random.Generator) -> float:
         """Train on this task's samples of a step, and return the sum of their losses."""
-        from plait.algorithms.graph_embedding.kernel import descend, to_deltas
+        from plait.algorithms.graph_embedding.kernel import descend, to_deltas, workspace
 
-        counts, order = plan.samples(step), self._order
-        if not (count := counts[self._rank]):
+        counts, order, dim = plan.samples(step), self._order, self.matrix.shape[1]
+        if not counts[self._rank]:
             self.matrix.clock()
             return 0.0
-        sources, targets = self._graph.draw_edges(rng, count) * np.uint32(order)
-        targets += np.uint32(order - 1)
-        # Each draw of a negative serves several samples, which bounds the rows to be pulled.
-        drawn = draw(rng, count // 2 + self._negatives, self._noise_bounds)
-        pool = (drawn * order + (order - 1)).astype(np.uint32)
-        rng.shuffle(pool)
-        rows = np.sort(np.concatenate([sources, targets, pool]))
-        rows = rows[np.concatenate([[True], rows[1:] != rows[:-1]])]
+        sources, targets, pool = self._draw(rng, counts[self._rank])
+        rows, touches = self._touched(sources, targets, pool)
         pulled = self.matrix.pull_async(rows)
-        self._slots[rows] = np.arange(len(rows))
-        sources, targets, pool = (self._slots.take(ids) for ids in (sources, targets, pool))
-        touches = np.bincount(pool, minlength=len(rows)) * (self._negatives * count / len(pool))
-        touches += np.bincount(sources, minlength=len(rows)) * (self._negatives + 1)
-        touches += np.bincount(targets, minlength=len(rows))
+        if len(rows) < len(self._slots):
+            self._slots[rows] = np.arange(len(rows))
+            sources, targets, pool = (self._slots.take(ids) for ids in (sources, targets, pool))
         rates = plan.rate(step), plan.rate(step + 1)
-        own, others = touches * np.mean(rates), self._others[rows] * sum(counts) * np.mean(rates)
+        rate = sum(rates) / 2
+        own, others = touches * rate, self._others.take(rows) * (sum(counts) * rate)
+        if len(self._copy) < len(rows):
+            self._copy = workspace(min(len(rows) * 9 // 8, len(self._slots)), dim)
 
-        before = pulled.result()
-        deltas = before.copy()
-        loss: float = descend(deltas, sources, targets, pool, self._negatives, *rates)
+        deltas, copy = pulled.result(), self._copy[: len(rows)]
+        copy[:, :dim] = deltas
+        loss: float = descend(copy, sources, targets, pool, self._negatives, *rates)
         # An input is multiplied with targets, most of them negatives, and an output with sources.
-        partners = [deltas[ids[:PARTNERS]] for ids in (pool, sources)[:order]]
+        partners = [copy[ids[:PARTNERS], :dim] for ids in (pool, sources)[:order]]
         if not all(np.abs(some).max() < _DIVERGED for some in partners):
             self.matrix.clock()
             return math.nan
         directions, curvatures = map(np.stack, zip(*map(steepest, partners), strict=True))
         sides = rows % np.uint32(order)
         scales = factors(own, others, curvatures.take(sides, axis=0) + _BASE_CURVATURE[order])
-        to_deltas(deltas, before, sides, directions, scales)
-        del pulled, before
+        to_deltas(copy, deltas, sides, directions, scales)
         self.matrix.push_async(rows, deltas)
         self.matrix.clock()
         return loss

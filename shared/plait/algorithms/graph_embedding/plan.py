@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 # A step moves most of a small graph's vectors through Redis, so it should not be short; but within
 # a step the tasks do not see each other's work, so it should not be long.
-_SAMPLES_A_NODE = 24
+_UNSEEN_SAMPLES_A_NODE = 24
 _MIN_SAMPLES = 100_000
 _MIN_STEPS = 32
 _GROWTH = 0.95
@@ -60,7 +60,9 @@ def make_plan(
     if 2 * nodes * dim * 4 > _BATCH_BYTES:
         sample_bytes += _ROWS_A_SAMPLE * dim * 4
     most = int(quotas.max())
-    wanted = max(_MIN_STEPS, math.ceil(samples / max(_SAMPLES_A_NODE * nodes, _MIN_SAMPLES)))
+    unseen = 1 - 1 / max(np.count_nonzero(quotas), 2)
+    a_step = max(_UNSEEN_SAMPLES_A_NODE * nodes / unseen, _MIN_SAMPLES)
+    wanted = max(_MIN_STEPS, math.ceil(samples / a_step))
     needed = math.ceil(most * sample_bytes / _BATCH_BYTES)
     steps = max(min(wanted, most), needed)
     # No step may outgrow the memory, or be left without a sample.
