@@ -38,11 +38,6 @@ ELSEWHERE = {
     "docs/pytorch.md": {
         "pip install": "would change the environment; tests/torch/test_example.py runs the job",
     },
-    "docs/rest.md": {
-        "curl": "needs the reader's own sites and files",
-        '{"type"': "the form of an error",
-        "import plait": "needs the reader's own job",
-    },
     "docs/your-own-algorithm.md": {
         "from typing": _QUOTED,
         "import numpy": _QUOTED,
