@@ -5,7 +5,7 @@ import pytest
 from scipy.special import expit
 
 from plait.algorithms.graph_embedding.balance import balancing
-from plait.algorithms.graph_embedding.damping import factors
+from plait.algorithms.graph_embedding.damping import factors, mutual
 from plait.algorithms.graph_embedding.graph import agree_on_graph
 from plait.algorithms.graph_embedding.kernel import descend, workspace
 from plait.algorithms.graph_embedding.plan import make_plan
@@ -84,6 +84,11 @@ def test_a_plan_draws_every_sample_and_none_of_its_steps_is_empty(samples):
 def test_rare_nodes_add_up_hubs_average_by_their_samples_and_one_task_is_undamped():
     own, others = np.array([1e-4, 100, 300, 50]), np.array([1e-4, 300, 100, 0])
     np.testing.assert_allclose(factors(own, others, np.ones(1))[:, 0], [1, 0.25, 0.75, 1], 1e-3)
+
+
+def test_order_1_is_damped_more_once_its_vectors_are_long():
+    tiny, short, long, longer = (mutual(np.full((9, 4), cell, "f4")) for cell in (0, 0.1, 1, 2))
+    assert 0 < tiny == short < long == pytest.approx(longer / 4)
 
 
 @pytest.mark.parametrize(

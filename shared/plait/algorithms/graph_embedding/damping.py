@@ -21,6 +21,7 @@ PARTNERS = 256
 _DIRECTIONS = 4
 # About half the mean slope at a sample: a small overshoot costs less than damping it does.
 _SIGMOID_SLOPE = 0.06
+_LEAST_MUTUAL = 0.1
 
 
 def factors(own: NDArray[Any], others: NDArray[Any], curvatures: NDArray[Any]) -> Floats:
@@ -31,6 +32,16 @@ def factors(own: NDArray[Any], others: NDArray[Any], curvatures: NDArray[Any]) -
         return np.asarray(np.expm1(-h) / -h, np.float32)
 
     return covered_a_touch(own + others) / covered_a_touch(own)
+
+
+def mutual(partners: Floats) -> float:
+    """The curvature in any direction at order 1, where both ends of a sample are alike and move.
+
+    While vectors are short it comes from the negatives, which push them all away from their mean.
+    Once they are long it comes from a node's few neighbours, wherever those happen to point.
+    """
+    squared_length = float(np.square(partners, dtype=np.float64).sum(axis=1).mean())
+    return max(1.5 * _SIGMOID_SLOPE * squared_length, _LEAST_MUTUAL)
 
 
 def steepest(partners: Floats) -> tuple[Floats, Floats]:

@@ -12,14 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait.algorithms.graph_embedding.balance import balancing
-from plait.algorithms.graph_embedding.damping import PARTNERS, factors, steepest
+from plait.algorithms.graph_embedding.damping import PARTNERS, factors, mutual, steepest
 from plait.algorithms.graph_embedding.graph import Graph
 from plait.algorithms.graph_embedding.plan import Plan
 from plait.collective import Group
 from plait.parameters import ParameterMatrix
 
-# At order 1 the negatives also push all vectors away from their mean, in whatever direction.
-_BASE_CURVATURE = {1: 0.1, 2: 0.0}
 _SAMPLE_BYTES = 8 << 20
 _DIVERGED = 1e6
 _NEGATIVE_POWER = 0.75
@@ -113,8 +111,10 @@ class Line:
             self.matrix.clock()
             return math.nan
         directions, curvatures = map(np.stack, zip(*map(steepest, partners), strict=True))
+        if order == 1:
+            curvatures += mutual(partners[0])
         sides = rows % np.uint32(order)
-        scales = factors(own, others, curvatures.take(sides, axis=0) + _BASE_CURVATURE[order])
+        scales = factors(own, others, curvatures.take(sides, axis=0))
         to_deltas(copy, deltas, sides, directions, scales)
         self.matrix.push_async(rows, deltas)
         self.matrix.clock()
