@@ -6,7 +6,7 @@ MICROMAMBA := $(shell command -v micromamba)
 TORCH_VERSION := 2.13
 PYTEST := .venv/bin/pytest -n 2 --dist loadfile --ignore tests/torch
 INSTALL := $(UV) pip install -q --compile-bytecode
-COMPILE := $(UV) pip compile -q pyproject.toml --universal --python-version 3.11 --no-header --no-annotate
+COMPILE := $(UV) pip compile -q --universal --python-version 3.11 --no-header --no-annotate
 
 # Without cached bytecode every process compiles Plait anew, and a cluster is many processes.
 unexport PYTHONDONTWRITEBYTECODE
@@ -44,14 +44,16 @@ lint: setup setup-torch ## Check style, types and the direction of imports
 	.venv/bin/lint-imports
 
 bench: setup-torch ## Time Plait beside its peers
+	-$(MAKE) -s .venv-peers/.installed
 	.venv-torch/bin/python -m benchmarks $(ARGS)
 
 chaos: setup ## Run real jobs under 100 seeded random faults
 	.venv/bin/python -m tests.chaos --faults 100 $(ARGS)
 
 pins: | $(UV) ## Pin what pyproject.toml asks for; ARGS=--upgrade takes newer versions
-	$(COMPILE) --extra embedded --extra postgres --group dev -o requirements/dev.txt $(ARGS)
-	$(COMPILE) --extra postgres -c requirements/dev.txt -o requirements/runtime.txt $(ARGS)
+	$(COMPILE) pyproject.toml --extra embedded --extra postgres --group dev -o requirements/dev.txt $(ARGS)
+	$(COMPILE) pyproject.toml --extra postgres -c requirements/dev.txt -o requirements/runtime.txt $(ARGS)
+	$(COMPILE) --group peers -o requirements/peers.txt $(ARGS)
 
 setup: .venv/.dev ## Make .venv, with the development tools
 
@@ -85,6 +87,12 @@ endif
 
 .venv-torch/.dev: pyproject.toml requirements/dev.txt | .venv-torch/bin/torchrun $(UV)
 	$(INSTALL) --python .venv-torch/bin/python -r requirements/dev.txt -e .
+	@touch $@
+
+# Flower's requirements clash with Plait's. Peers that cannot be installed are shown as missing.
+.venv-peers/.installed: requirements/peers.txt | $(UV)
+	$(UV) venv -q --allow-existing --python '>=3.11' .venv-peers
+	$(INSTALL) --python .venv-peers/bin/python -r requirements/peers.txt
 	@touch $@
 
 # Without micromamba, the tests look for these programs on PATH.

@@ -1,4 +1,4 @@
-"""Runs the benchmarks one after another and prints one table.
+"""Runs the benchmarks one after another prints one table and draws a chart of it.
 
 A benchmark is a module here with a function `figures()` that yields `Figure`s.
 """
@@ -8,14 +8,17 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+from benchmarks import chart
 from benchmarks.figures import Figure
 
 _VERDICTS = {True: "met", False: "MISSED", None: ""}
+_FIRST = ["all_reduce", "glm", "kmeans", "graph_embedding", "slow_links"]
 
 
 def _available() -> list[str]:
     modules = sorted(Path(__file__).parent.glob("[a-z]*.py"))
-    return [module.stem for module in modules if "\ndef figures(" in module.read_text()]
+    found = [module.stem for module in modules if "\ndef figures(" in module.read_text()]
+    return _FIRST + [name for name in found if name not in _FIRST]
 
 
 def _number(value: float) -> str:
@@ -37,16 +40,20 @@ def _row(figure: Figure) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"all by default: {', '.join(_available())}")
-    names = parser.parse_args().names or _available()
+    parser.add_argument("--chart", type=Path, default=Path("build/benchmarks.png"))
+    arguments = parser.parse_args()
+    names = arguments.names or _available()
     if unknown := set(names) - set(_available()):
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
     print("| benchmark | Plait | peer | ratio | target |\n| --- | --- | --- | --- | --- |")
-    missed = 0
+    figures = []
     for name in names:
         for figure in import_module(f"benchmarks.{name}").figures():
             print(_row(figure), flush=True)
-            missed += figure.is_met is False
-    return 1 if missed else 0
+            figures.append(figure)
+    if chart.draw(figures, arguments.chart):
+        print(f"The chart is in {arguments.chart}", file=sys.stderr)
+    return 1 if any(figure.is_met is False for figure in figures) else 0
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""A float32 sum in place, beside Gloo, on loopback with one Redis.
+"""A float32 sum in place on loopback with one Redis, beside Gloo and then the other peers.
 
-The same processes run both in alternating blocks, so drift in the machine hits both alike. A call's
-time is that of the slowest rank, measured from a barrier of the same library.
+The same processes run Plait and Gloo in alternating blocks, so the machine's drift hits both alike.
+A call's time is that of the slowest rank, measured from a barrier of the same library.
 """
 
 import tempfile
@@ -13,14 +13,18 @@ import numpy as np
 import redis
 
 import plait
+from benchmarks import peers
 from benchmarks.figures import Figure
 from benchmarks.processes import on_ranks, peak_memory
 from plait.transport.server import LocalRedis
 
 KIB, MIB = 1 << 10, 1 << 20
 _CALLS_A_BLOCK = {4 * KIB: 40, MIB: 20, 64 * MIB: 4}
-_BLOCKS = 4
-_TARGETS = {(2, 64 * MIB): 1.5, (4, 64 * MIB): 2.2}
+_BLOCKS = 12
+_PEER_CALLS = {4 * KIB: 40, MIB: 20, 64 * MIB: 5}
+# At 64 MiB, by workers: the most of Gloo's time that is allowed, and what is aimed at.
+_LIMITS, _AIMS = {2: 1.5, 4: 2.2}, {2: 1.2, 4: 1.7}
+_OVER_FLOWER = 20
 
 
 def _time_calls(rank: int, size: int, url: str, store: str) -> dict[tuple[str, int], list[float]]:
@@ -33,7 +37,7 @@ def _time_calls(rank: int, size: int, url: str, store: str) -> dict[tuple[str, i
 
             torch.set_num_threads(1)
             dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
-            contenders["gloo"] = (dist.barrier, lambda x: dist.all_reduce(torch.from_numpy(x)))
+            contenders["Gloo"] = (dist.barrier, lambda x: dist.all_reduce(torch.from_numpy(x)))
         for nbytes, calls in _CALLS_A_BLOCK.items():
             x = np.empty(nbytes // 4, np.float32)
             for _ in range(_BLOCKS):
@@ -46,7 +50,7 @@ def _time_calls(rank: int, size: int, url: str, store: str) -> dict[tuple[str, i
                         if call:  # a block's first call warms up
                             times.setdefault((name, nbytes), []).append(time.perf_counter() - began)
                     assert (x == size * (size + 1) / 2).all()
-        if "gloo" in contenders:
+        if "Gloo" in contenders:
             dist.destroy_process_group()
     return times
 
@@ -68,16 +72,18 @@ def _speed(size: int) -> Iterator[Figure]:
         key: 1e3 * float(np.median(np.max([times[key] for times in ranks], axis=0)))
         for key in ranks[0]
     }
+    for peer in peers.NAMES:
+        for nbytes, times in peers.seconds(peer, size, _PEER_CALLS).items():
+            median[peer, nbytes] = 1e3 * float(np.median(times))
     for nbytes in _CALLS_A_BLOCK:
         amount = f"{nbytes // MIB} MiB" if nbytes >= MIB else f"{nbytes // KIB} KiB"
-        yield Figure(
-            f"all-reduce, {size} workers, {amount}",
-            median["plait", nbytes],
-            "ms",
-            "Gloo",
-            median.get(("gloo", nbytes)),
-            at_most=_TARGETS.get((size, nbytes), 1.0),
-        )
+        bounds = [("Gloo", 1.0), *((peer, None) for peer in peers.NAMES)]
+        if nbytes == 64 * MIB:
+            bounds = [("Gloo", _LIMITS[size]), ("Gloo", _AIMS[size])]
+            bounds += [(p, 1 / _OVER_FLOWER if "Flower" in p else None) for p in peers.NAMES]
+        name, ours = f"all-reduce, {size} workers, {amount}", median["plait", nbytes]
+        for peer, bound in bounds:
+            yield Figure(name, ours, "ms", peer, median.get((peer, nbytes)), at_most=bound)
 
 
 def _memory(size: int) -> Iterator[Figure]:

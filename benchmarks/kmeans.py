@@ -59,8 +59,8 @@ def figures() -> Iterator[Figure]:
         assert result["iterations"] == model.n_iter_ == ITERATIONS
         ours, theirs, fit_alone = map(median, zip(*times, strict=True))
         name = f"kmeans, {ROWS:,} x {COLUMNS}, k = {K}, {ITERATIONS} iterations, submit to result"
-        yield Figure(name, ours, "s", "Lloyd, read and fit", theirs, at_most=1.5)
-        yield Figure("the same", ours, "s", "Lloyd, fit alone", fit_alone)
+        yield Figure(name, ours, "s", "scikit-learn, read and fit", theirs, at_most=1.5)
+        yield Figure(name, ours, "s", "scikit-learn, fit alone", fit_alone)
 
         seconds, large = watched(cluster, tenfold)
         yield Figure("kmeans at ten times the rows", seconds, "s", "once", ours, at_most=12)
