@@ -117,7 +117,7 @@ class AllReduce:
         elif x is not None and rounds.may_guess:
             result = _working_array(out, x.shape, result_dtype(x.dtype, op))
             chunked = self._chunked(op, wire, x.dtype, x.size, list(range(rounds.size)))
-            stages = chunked.stages(x.reshape(-1), result.reshape(-1))
+            stages = chunked.stages(x, result)
             openings = rounds.guess(what, head, chunked.first_owners, chunked.count, stages)
             if not openings:
                 return _deliver(result, out)
@@ -136,6 +136,6 @@ class AllReduce:
             reduction.fold(terms, flat)
         else:
             chunked = self._chunked(op, wire, dtype, flat.size, givers)
-            own = np.empty(0, dtype) if x is None else x.reshape(-1)
-            rounds.run(chunked.count, chunked.stages(own, flat))
+            own = np.empty(0, dtype) if x is None else x
+            rounds.run(chunked.count, chunked.stages(own, result))
         return _deliver(result, out)

@@ -41,7 +41,12 @@ class Chunked:
 
     def stages(self, x: Array, out: Array) -> list[Stage]:
         """The stages that reduce `x`, which is empty if this rank has none, into `out`."""
-        self._x, self._x_memory, self._out, self._out_memory = x, memory_of(x), out, memory_of(out)
+        self._out = out if out.ndim == 1 else out.reshape(-1)
+        self._out_memory = self._out.view(np.uint8).data
+        if x is out:
+            self._x, self._x_memory = self._out, self._out_memory
+        else:
+            self._x, self._x_memory = x.reshape(-1), memory_of(x)
         reduce, gather = Stage(self._reduce, self._given), Stage(self._gather, self._published)
         return [Stage(self._give), reduce, gather]
 

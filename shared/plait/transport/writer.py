@@ -155,7 +155,7 @@ class StreamWriter:
 
     def _repeat(self, lane: int, cut: CutError) -> None:
         wire = self._wires[lane]
-        # What has been read was stored. A first entry goes again, since its expiry may be lost.
+        # No reader needs what was released. A first entry goes again, for its expiry's sake.
         self._unsettled = deque(
             write
             for write in self._unsettled

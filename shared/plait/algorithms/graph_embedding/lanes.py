@@ -6,6 +6,7 @@ here is checked.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -19,7 +20,7 @@ _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _WORD = ir.IntType(32)
 _Lanes: Any = type("_Lanes", (types.Type,), {"__module__": __name__})
 _LANES = _Lanes("Lanes")
-register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
+register_model(_Lanes)(partial(models.PrimitiveModel, be_type=_VECTOR))
 
 
 def _generated(signature: Any, emit: Callable[..., Any]) -> Any:

@@ -60,7 +60,7 @@ def make_plan(
     if 2 * nodes * dim * 4 > _BATCH_BYTES:
         sample_bytes += _ROWS_A_SAMPLE * dim * 4
     most = int(quotas.max())
-    unseen = 1 - 1 / max(np.count_nonzero(quotas), 2)
+    unseen = 1 - 1 / max(int(np.count_nonzero(quotas)), 2)
     a_step = max(_UNSEEN_SAMPLES_A_NODE * nodes / unseen, _MIN_SAMPLES)
     wanted = max(_MIN_STEPS, math.ceil(samples / a_step))
     needed = math.ceil(most * sample_bytes / _BATCH_BYTES)
