@@ -13,6 +13,8 @@ from tests.docs.reader import Reader
 from tests.support.command import assert_is_the_pooled_fit
 from tests.support.servers import Certificates, tls_redis
 
+pytestmark = pytest.mark.slow
+
 
 def pages(*names):
     return [f"docs/{name}.md" for name in names]
@@ -42,7 +44,6 @@ def test_a_page_on_the_library_needs_only_redis(reader, page):
     reader.follow(to_follow(page))
 
 
-@pytest.mark.slow
 def test_the_study_gives_the_pooled_fit(reader):
     port = free_port()
     reader.stand_ins |= {"--port 6390": f"--port {port}", ":6390": f":{port}"}
@@ -53,7 +54,6 @@ def test_the_study_gives_the_pooled_fit(reader):
     assert_is_the_pooled_fit(model["result"])
 
 
-@pytest.mark.slow
 def test_a_site_is_enrolled_over_tls(reader):
     with tls_redis(Certificates.make(reader.clone)) as url:
         reader.stand_ins |= {
@@ -66,7 +66,6 @@ def test_a_site_is_enrolled_over_tls(reader):
         assert not ready.failures, ready.err
 
 
-@pytest.mark.slow
 def test_files_of_three_kinds_make_one_dataset(reader):
     for folder in ("exports", "warehouse/visits"):
         (reader.clone / folder).mkdir(parents=True)
@@ -80,7 +79,6 @@ def test_files_of_three_kinds_make_one_dataset(reader):
     reader.follow(to_follow("docs/data-files.md"))
 
 
-@pytest.mark.slow
 def test_a_small_graph_is_embedded(reader):
     ring = "".join(f"{node} {(node + 1) % 50}\n" for node in range(50))
     (reader.clone / "edges.txt").write_text(ring)
@@ -88,7 +86,6 @@ def test_a_small_graph_is_embedded(reader):
     reader.follow(to_follow("docs/graph-embedding.md"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("page", OTHERS)
 def test_a_page_works_on_the_examples_cluster(reader_with_a_cluster, page):
     reader_with_a_cluster.follow(to_follow(page))

@@ -6,6 +6,8 @@ from plait.transport.server import LocalRedis, free_port
 from tests.support import servers
 from tests.support.cluster import Cluster, eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):

@@ -1,12 +1,15 @@
 """Metrics, curves and retention."""
 
 import httpx
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from plait.api.work import Progress
 from plait_coordinator import curves
 from tests.support.cluster import Cluster, eventually
 from tests.support.gates import Gate
+
+pytestmark = pytest.mark.slow
 
 
 def scrape(cluster):

@@ -11,6 +11,8 @@ import pytest
 from tests.support.cluster import Cluster, eventually
 from tests.support.graphs import communities, vectors_of
 
+pytestmark = pytest.mark.slow
+
 ODD = "a/b?c=é &d"
 
 
@@ -86,7 +88,6 @@ def test_the_commands_print_a_vector_and_neighbours(cluster, finished):
     ]
 
 
-@pytest.mark.slow
 def test_killing_a_worker_that_hosts_partitions_changes_no_byte(cluster):
     calm = cluster.client.submit(job_of(5_000_000))
     calm.result(100)
