@@ -12,7 +12,7 @@ from plait.task import Task
 
 _log = logging.getLogger(__name__)
 
-_RUN_CELLS = 1 << 20
+_RUN_CELLS = 1 << 18
 
 
 def _words(ids: pl.Series) -> pl.Series:

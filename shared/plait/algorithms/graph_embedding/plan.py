@@ -15,6 +15,8 @@ _GROWTH = 0.95
 # What one task holds for a step: the vectors that it pulls, and the samples' indices.
 _BATCH_BYTES = 20 << 20
 _ROWS_A_SAMPLE = 2.5
+# A graph that outgrows a batch is one whose memory matters, and rows in flight are held many times.
+_LARGE_BATCH_BYTES = 12 << 20
 _LAST_RATE = 1e-4
 
 
@@ -56,14 +58,15 @@ def make_plan(
     """Each task draws in proportion to its part's weight, so edges count as if they were pooled."""
     running = np.cumsum(shares)
     quotas = np.diff(np.rint(running / running[-1] * samples).astype(np.int64), prepend=0)
-    sample_bytes = 64.0
+    sample_bytes, batch_bytes = 64.0, _BATCH_BYTES
     if 2 * nodes * dim * 4 > _BATCH_BYTES:
         sample_bytes += _ROWS_A_SAMPLE * dim * 4
+        batch_bytes = _LARGE_BATCH_BYTES
     most = int(quotas.max())
     unseen = 1 - 1 / max(int(np.count_nonzero(quotas)), 2)
     a_step = max(_UNSEEN_SAMPLES_A_NODE * nodes / unseen, _MIN_SAMPLES)
     wanted = max(_MIN_STEPS, math.ceil(samples / a_step))
-    needed = math.ceil(most * sample_bytes / _BATCH_BYTES)
+    needed = math.ceil(most * sample_bytes / batch_bytes)
     steps = max(min(wanted, most), needed)
     # No step may outgrow the memory, or be left without a sample.
     growth = max(min(_GROWTH, steps / needed - 1, 1 - 2 * steps / most), 0)
