@@ -73,7 +73,7 @@ def test_a_rank_killed_in_the_middle_of_a_reduction_is_named_by_all(redis_url):
         "from plait.transport.writer import StreamWriter as W\n"
         "append = W.append\n"
         "die = lambda: os.kill(os.getpid(), signal.SIGKILL)\n"
-        "W.append = lambda w, *a: die() if w.sent == 10 else append(w, *a)\n"
+        "W.append = lambda w, *a, **k: die() if w.sent == 10 else append(w, *a, **k)\n"
         "group.all_reduce(np.ones(2_000_000))"
     )
     with rank_process(redis_url, name, 3, 4, dies_at_its_tenth_write) as process:

@@ -22,6 +22,7 @@ from plait.transport.wire import CutError
 from plait.transport.writer import StreamWriter
 from tests.support.proxy import CuttingProxy
 from tests.support.ranks import outcomes_of, run_ranks
+from tests.support.servers import redis_cluster
 
 
 @pytest.fixture
@@ -187,14 +188,21 @@ def test_redis_holds_a_window_of_an_array_and_none_of_past_calls(server, size):
     assert server.client.info()["used_memory_peak"] < 48 << 20
 
 
+@pytest.fixture(scope="module", params=[1, 2])
+def one_or_two_shards(request):
+    with redis_cluster(request.param) as nodes:
+        yield nodes[0].url
+
+
 @pytest.mark.usefixtures("either_pace")
-def test_no_entry_is_trimmed_before_all_have_taken_it(server, monkeypatch):
+def test_no_entry_is_trimmed_before_all_have_taken_it(one_or_two_shards, monkeypatch):
     """A blocked read gets its entry at once, so only a reader that asks again would notice."""
     take, turns = StreamReader.take, itertools.count()
 
     def take_after_a_cut(reader):
         if next(turns) % 3 == 0:
-            reader._ask_again(0, CutError())
+            for lane in reader._wires:
+                reader._ask_again(lane, CutError())
         return take(reader)
 
     def body(group):
@@ -204,7 +212,7 @@ def test_no_entry_is_trimmed_before_all_have_taken_it(server, monkeypatch):
         np.testing.assert_array_equal(group.scatter([x] * 3), x)
 
     monkeypatch.setattr(StreamReader, "take", take_after_a_cut)
-    run_ranks(server.url, 3, body, timeout=5)
+    run_ranks(one_or_two_shards, 3, body, timeout=5)
 
 
 def test_a_server_behind_a_slow_tunnel_is_not_near(server):

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from plait.collective.calls import Calls, mismatch
 from plait.collective.chunked import Chunked
 from plait.collective.reduction import UFUNCS, Array, Reduction, result_dtype, wire_dtype
-from plait.collective.rounds import Rounds, mismatch
 from plait.errors import InputError
 from plait.transport.values import is_plain_array, memory_of
 
@@ -81,9 +81,9 @@ def _agreed(heads: dict[int, dict[str, Any]]) -> tuple[np.dtype[Any], tuple[int,
 class AllReduce:
     """One rank's all-reduces. Calls tend to repeat, so it keeps the last one's chunks."""
 
-    def __init__(self, rounds: Rounds) -> None:
-        self._rounds = rounds
-        self._limit = _ONE_HOP_BYTES // (rounds.size - 1) if rounds.others else math.inf
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        self._limit = _ONE_HOP_BYTES // (calls.size - 1) if calls.others else math.inf
         self._last: tuple[object, Chunked] | None = None
 
     @np.errstate(all="ignore")
@@ -102,27 +102,28 @@ class AllReduce:
     ) -> Chunked:
         kind = (op, wire, dtype, length, givers)
         if self._last is None or self._last[0] != kind:
-            self._last = (kind, Chunked(self._rounds, Reduction(op, dtype, wire, givers), length))
+            reduction = Reduction(op, dtype, wire, givers)
+            self._last = (kind, Chunked(self._calls.pipeline, reduction, length))
         return self._last[1]
 
     def _reduce(
         self, x: Array | None, op: str, out: Array | None, wire: str | None
     ) -> Array | None:
-        rounds = self._rounds
+        calls = self._calls
         what = f"all_reduce({op})" if wire is None else f"all_reduce({op}, wire={wire})"
         head = {} if x is None else {"dtype": x.dtype.str, "shape": x.shape}
         if x is not None and x.nbytes <= self._limit:
             inline = x.astype(wire_dtype(x.dtype, wire), copy=False)
-            openings = rounds.open(what, head, memory_of(inline))
-        elif x is not None and rounds.may_guess:
+            openings = calls.open(what, head, memory_of(inline))
+        elif x is not None and calls.may_guess:
             result = _working_array(out, x.shape, result_dtype(x.dtype, op))
-            chunked = self._chunked(op, wire, x.dtype, x.size, list(range(rounds.size)))
+            chunked = self._chunked(op, wire, x.dtype, x.size, list(range(calls.size)))
             stages = chunked.stages(x, result)
-            openings = rounds.guess(what, head, chunked.first_owners, chunked.count, stages)
+            openings = calls.guess(what, head, chunked.first_owners, chunked.count, stages)
             if not openings:
                 return _deliver(result, out)
         else:
-            openings = rounds.open(what, head)
+            openings = calls.open(what, head)
         if not (givers := [rank for rank, (head, _) in enumerate(openings) if "dtype" in head]):
             return None
         dtype, shape = _agreed({rank: openings[rank].head for rank in givers})
@@ -137,5 +138,5 @@ class AllReduce:
         else:
             chunked = self._chunked(op, wire, dtype, flat.size, givers)
             own = np.empty(0, dtype) if x is None else x
-            rounds.run(chunked.count, chunked.stages(own, result))
+            calls.run(chunked.count, chunked.stages(own, result))
         return _deliver(result, out)

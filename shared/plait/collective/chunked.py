@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from plait.collective.pipeline import Pipeline
 from plait.collective.reduction import Array, Reduction
-from plait.collective.rounds import EMPTY, Read, Rounds, Stage, longest_chunk
+from plait.collective.schedule import EMPTY, Read, Stage, longest_chunk
 from plait.transport.values import memory_of
 
 _NO_ARRAY: Array = np.empty(0)
@@ -18,15 +19,15 @@ _NO_ARRAY: Array = np.empty(0)
 class Chunked:
     """The rounds for arrays of one type and length. It may serve one call after another."""
 
-    def __init__(self, rounds: Rounds, reduction: Reduction, length: int) -> None:
-        self._rounds, self._reduction, self._end = rounds, reduction, length
-        self._me, self._size = rounds.rank, rounds.size
+    def __init__(self, pipeline: Pipeline, reduction: Reduction, length: int) -> None:
+        self._pipeline, self._reduction, self._end = pipeline, reduction, length
+        self._me, self._size = pipeline.rank, pipeline.size
         itemsize = reduction.carrier_dtype.itemsize
         longest = longest_chunk(length * itemsize, self._size) // itemsize
         # On one machine the fewest chunks are quickest; over a network, an even share for all.
         chunks = -(-length // longest)
         self.count = -(-chunks // self._size)
-        self._length = -(-length // (self.count * self._size if rounds.lag else chunks))
+        self._length = -(-length // (self.count * self._size if pipeline.lag else chunks))
         self._chunks = -(-length // self._length)
         self.first_owners = min(self._chunks, self._size)
         # Each rank starts with its neighbour, so that they do not all turn to one shard at once.
@@ -71,7 +72,7 @@ class Chunked:
                 term = memory_of(self._x[start:stop].astype(self._reduction.term_dtype))
             else:
                 term = self._x_memory[start * self._term_bytes : stop * self._term_bytes]
-            self._rounds.send(owner, turn, term)
+            self._pipeline.send(owner, turn, term)
 
     def _given(self, turn: int) -> list[Read]:
         start, stop = self._span(turn, self._me)
@@ -80,13 +81,13 @@ class Chunked:
         size, landing = (stop - start) * self._term_bytes, self._landing
         return [
             (other, self._me, landing[other][1][:size] if other in landing else EMPTY)
-            for other in self._rounds.others
+            for other in self._pipeline.others
         ]
 
     def _terms(self, own: Array, length: int) -> Iterator[Array]:
         for rank in range(self._size):
             if rank != self._me:
-                self._rounds.take()
+                self._pipeline.take()
             if rank in self._landing:
                 yield own if rank == self._me else self._landing[rank][0][:length]
 
@@ -99,7 +100,7 @@ class Chunked:
             own = own.astype(reduction.term_dtype)
         result = reduction.fold(self._terms(own, stop - start), self._out[start:stop])
         data = memory_of(result) if reduction.is_narrow else self._result_memory(start, stop)
-        self._rounds.send(None, turn, data)
+        self._pipeline.send(None, turn, data)
 
     def _result_memory(self, start: int, stop: int) -> memoryview:
         return self._out_memory[start * self._out.itemsize : stop * self._out.itemsize]
@@ -114,7 +115,7 @@ class Chunked:
 
     def _gather(self, turn: int) -> None:
         for owner in self._owners(turn):
-            self._rounds.take()
+            self._pipeline.take()
             if self._reduction.is_narrow:
                 start, stop = self._span(turn, owner)
                 self._out[start:stop] = self._narrow_result[0][: stop - start]

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.collective.rounds import EMPTY, Read, Rounds, Stage, chunk_bytes
+from plait.collective.calls import Calls
+from plait.collective.schedule import EMPTY, Read, Stage, chunk_bytes
 from plait.transport import values
 from plait.transport.keys import Stream
 
@@ -47,36 +48,39 @@ NOTHING = Parcel({"size": 0}, memoryview(b""))
 
 
 def _move(
-    rounds: Rounds,
+    calls: Calls,
     outgoing: dict[int | None, memoryview],
     incoming: dict[Stream, memoryview],
     longest: int,
     size: int,
 ) -> None:
+    def chunk(data: memoryview, turn: int) -> memoryview:
+        return data[turn * size : (turn + 1) * size]
+
     def give(turn: int) -> None:
         for reader, data in outgoing.items():
-            rounds.send(reader, turn, data[turn * size : (turn + 1) * size])
+            calls.pipeline.send(reader, turn, chunk(data, turn))
 
     def given(turn: int) -> Iterator[Read]:
         for stream, data in incoming.items():
-            yield stream.writer, stream.reader, data[turn * size : (turn + 1) * size]
+            yield stream.writer, stream.reader, chunk(data, turn)
 
     def take(_: int) -> None:
         for _stream in incoming:
-            rounds.take()
+            calls.pipeline.take()
 
-    if longest and rounds.others:
-        rounds.run(-(-longest // size), [Stage(give), Stage(take, given)])
+    if longest and calls.others:
+        calls.run(-(-longest // size), [Stage(give), Stage(take, given)])
 
 
-def gather(rounds: Rounds, what: str, own: Parcel) -> list[Parcel]:
+def gather(calls: Calls, what: str, own: Parcel) -> list[Parcel]:
     """Every rank's parcel. This rank's is a copy, so that all ranks end up alike."""
     is_inline = len(own.data) <= _INLINE_BYTES
-    openings = rounds.open(what, {"parcel": own.label}, own.data if is_inline else b"")
+    openings = calls.open(what, {"parcel": own.label}, own.data if is_inline else b"")
     parcels, incoming = [], {}
     for rank, (head, data) in enumerate(openings):
         label = head["parcel"]
-        if rank == rounds.rank:
+        if rank == calls.rank:
             parcels.append(own.copy())
         elif label["size"] <= _INLINE_BYTES:
             parcels.append(Parcel(label, data))
@@ -87,22 +91,22 @@ def gather(rounds: Rounds, what: str, own: Parcel) -> list[Parcel]:
     large = [len(parcel.data) for parcel in parcels if len(parcel.data) > _INLINE_BYTES]
     if large:
         outgoing = own.data[:0] if is_inline else own.data
-        _move(rounds, {None: outgoing}, incoming, max(large), chunk_bytes(len(large)))
+        _move(calls, {None: outgoing}, incoming, max(large), chunk_bytes(len(large)))
     return parcels
 
 
-def scatter(rounds: Rounds, root: int, pieces: Sequence[Parcel]) -> Parcel:
+def scatter(calls: Calls, root: int, pieces: Sequence[Parcel]) -> Parcel:
     """This rank's piece. Each goes on the stream for its reader alone, never in the opening."""
-    me = rounds.rank
-    openings = rounds.open(f"scatter(root={root})", {"parcels": [p.label for p in pieces]})
+    me = calls.rank
+    openings = calls.open(f"scatter(root={root})", {"parcels": [p.label for p in pieces]})
     labels = openings[root].head["parcels"]
     mine = pieces[root].copy() if me == root else Parcel.blank(labels[me])
-    incoming = {Stream(other): EMPTY for other in rounds.others if other != root}
+    incoming = {Stream(other): EMPTY for other in calls.others if other != root}
     outgoing: dict[int | None, memoryview] = {None: EMPTY}
     if me == root:
-        outgoing = {other: pieces[other].data for other in rounds.others}
+        outgoing = {other: pieces[other].data for other in calls.others}
     else:
         incoming[Stream(root, me)] = mine.data
     longest = max((label["size"] for rank, label in enumerate(labels) if rank != root), default=0)
-    _move(rounds, outgoing, incoming, longest, chunk_bytes(max(len(rounds.others), 1)))
+    _move(calls, outgoing, incoming, longest, chunk_bytes(max(len(calls.others), 1)))
     return mine

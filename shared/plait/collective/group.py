@@ -12,10 +12,10 @@ from typing import Any, Self, TypeVar, overload
 from numpy.typing import ArrayLike, NDArray
 
 from plait.collective import all_reduce, exchange
+from plait.collective.calls import Calls
 from plait.collective.channels import Channels
 from plait.collective.exchange import NOTHING, Parcel
 from plait.collective.membership import Membership
-from plait.collective.rounds import Rounds
 from plait.errors import InputError, MismatchError
 from plait.transport.keys import Keys
 
@@ -52,8 +52,7 @@ def join(
     with ExitStack() as on_error:
         group = on_error.enter_context(Group(membership))
         try:
-            if all(group.meet("join", all(shard.is_near() for shard in membership.shards))):
-                group._rounds.lag = 0
+            group._agree_on_pace()
         finally:
             membership.forget_hello()
         on_error.pop_all()
@@ -72,8 +71,14 @@ class Group:
         self._lock = threading.Lock()
         writer = self.channels.writer("collective")
         reader = self.channels.reader("collective", writer)
-        self._rounds = Rounds(self.rank, self.size, writer, reader)
-        self._all_reduce = all_reduce.AllReduce(self._rounds)
+        self._calls = Calls(self.rank, self.size, writer, reader)
+        self._all_reduce = all_reduce.AllReduce(self._calls)
+
+    def _agree_on_pace(self) -> None:
+        """Move in lock step if Redis is on the machine of every rank."""
+        is_near = all(shard.is_near() for shard in self.channels.membership.shards)
+        if all(self.meet("join", is_near)):
+            self._calls.pipeline.lag = 0
 
     @property
     def bytes_sent(self) -> int:
@@ -130,7 +135,7 @@ class Group:
             return Parcel.of(x) if self.rank == _whole("root", root, 0, self.size) else NOTHING
 
         what = f"broadcast(root={root})"
-        return self._call(check, lambda own: exchange.gather(self._rounds, what, own))[root].value()
+        return self._call(check, lambda own: exchange.gather(self._calls, what, own))[root].value()
 
     def all_gather(self, x: Any) -> list[Any]:
         """Every rank's `x`, in rank order. They may differ in shape."""
@@ -139,7 +144,7 @@ class Group:
     def meet(self, purpose: str, x: Any = None) -> list[Any]:
         """An `all_gather` that matches only others with the same `purpose`."""
         parcels = self._call(
-            lambda: Parcel.of(x), lambda own: exchange.gather(self._rounds, purpose, own)
+            lambda: Parcel.of(x), lambda own: exchange.gather(self._calls, purpose, own)
         )
         return [parcel.value() for parcel in parcels]
 
@@ -153,17 +158,17 @@ class Group:
                 raise InputError(f"scatter needs {self.size} pieces at the root, one a rank")
             return [Parcel.of(piece) for piece in pieces]
 
-        return self._call(check, lambda own: exchange.scatter(self._rounds, root, own)).value()
+        return self._call(check, lambda own: exchange.scatter(self._calls, root, own)).value()
 
     def barrier(self) -> None:
         """Return once every rank has called it."""
-        self._call(lambda: None, lambda _: self._rounds.open("barrier", {}))
+        self._call(lambda: None, lambda _: self._calls.open("barrier", {}))
 
     def _call(self, check: Callable[[], Checked], run: Callable[[Checked], T]) -> T:
         with self._lock:
             self.channels.check()
             # A refused call counts too, or this rank's next would pair with the others' last.
-            self._rounds.call += 1
+            self._calls.number += 1
             checked, began = check(), time.perf_counter()
             try:
                 return run(checked)

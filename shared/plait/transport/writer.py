@@ -43,6 +43,9 @@ class _Write:
     buffers: list[Buffer]
 
 
+Mark = list[tuple[_Log, int]]
+
+
 class StreamWriter:
     """One rank's writes on one channel, for one thread at a time."""
 
@@ -56,6 +59,7 @@ class StreamWriter:
     ) -> None:
         self.sent = 0
         self.bytes_sent = 0
+        self.lanes = len(shards)
         self._shards, self._keys, self._channel, self._rank = shards, keys, channel, rank
         self._idle = idle
         self._wires: dict[int, Wire] = {}
@@ -64,7 +68,7 @@ class StreamWriter:
         self._batch: dict[int, list[Buffer]] | None = None
 
     def _log(self, reader: int | None, lane: int) -> _Log:
-        lane %= len(self._shards)
+        lane %= self.lanes
         if (reader, lane) not in self._logs:
             stream = Stream(self._rank, reader, lane)
             key = self._keys.key(stream, self._channel, self._shards[lane].tag)
@@ -79,10 +83,17 @@ class StreamWriter:
         """Append a frame and return its number. `data` must not change until it is settled."""
         return self.append(reader, lane, frames.encode_front(head, sum(map(len, data))), *data)
 
-    def append(self, reader: int | None, lane: int, front: bytes, *data: Buffer) -> int:
-        """`send`, for a frame whose front is encoded already."""
+    def append(
+        self, reader: int | None, lane: int, front: bytes, *data: Buffer, keep: int | None = None
+    ) -> int:
+        """`send`, for a frame whose front is encoded already.
+
+        `keep` releases all but that many of the stream's entries, counting this one.
+        """
         size, log = len(front) + sum(map(len, data)), self._log(reader, lane)
         log.written += 1
+        if keep is not None:
+            log.released = max(log.released, log.written - keep)
         if log.written == 1:
             start = _CREATE % (log.word, size, front)
             end = b"\r\n" + command(b"EXPIRE", log.key.encode(), b"%d" % KEY_TTL_SECONDS)
@@ -199,6 +210,15 @@ class StreamWriter:
         """All readers are past entry `through`, so the stream's next write may trim up to it."""
         log = self._log(reader, lane)
         log.released = max(log.released, through)
+
+    def mark(self) -> Mark:
+        """Where every stream ends now."""
+        return [(log, log.written) for log in self._logs.values()]
+
+    def release_to(self, mark: Mark) -> None:
+        """`release` all that was written before a mark."""
+        for log, through in mark:
+            log.released = max(log.released, through)
 
     def trim(self, everything: bool = False) -> None:
         """Trim what was released now. `everything` also covers trims that rode on a write."""
