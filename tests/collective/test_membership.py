@@ -121,6 +121,38 @@ def test_a_silent_rank_is_named_at_the_timeout_and_the_group_stays_failed(redis_
     assert run_ranks(redis_url, 2, body, timeout=1) == [None, True]
 
 
+@pytest.mark.parametrize("length", [3, 700_000])
+def test_a_timeout_names_every_late_rank_and_no_other(redis_url, length):
+    timed_out = threading.Barrier(5, timeout=30)
+
+    def body(group):
+        try:
+            return None if group.rank in (1, 4) else group.all_reduce(np.ones(length))
+        finally:
+            timed_out.wait()
+
+    outcomes = outcomes_of(redis_url, 5, body, timeout=1)
+    assert [outcomes[rank].ranks for rank in (0, 2, 3)] == [[1, 4]] * 3
+
+
+@pytest.mark.parametrize("length", [3, 700_000])
+def test_a_rank_that_raises_is_named_while_another_is_still_late(redis_url, length):
+    has_failed = threading.Event()
+
+    def body(group):
+        if group.rank == 1:
+            return has_failed.wait(10)
+        if group.rank == 2:
+            raise KeyError
+        try:
+            return group.all_reduce(np.ones(length))
+        finally:
+            has_failed.set()
+
+    error, was_told_in_time, _ = outcomes_of(redis_url, 3, body)
+    assert (error.rank, error.why, was_told_in_time) == (2, "raised KeyError", True)
+
+
 def test_a_name_used_again_after_a_crash_reads_nothing_of_the_old_run(redis_url):
     name = new_name()
     crash = "group.all_reduce([100.0]); group.barrier(); os._exit(0)"

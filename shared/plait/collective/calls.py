@@ -58,19 +58,20 @@ class Calls:
         does; else it gives none.
         """
         head = head | {"call": self.number, "what": what, "guess": readers}
-        front, own, earlier = encode_front(head, 0), Frame(head, EMPTY), self._writer.mark()
+        front, earlier = encode_front(head, 0), self._writer.mark()
         self._writer.hold()
         self._writer.append(None, 0, front)
         for other in self.others:
             self._reader.request((other, None, 0), front, EMPTY)
         self.pipeline.start(self.number, rounds, stages)
-        openings = [own if r == self.rank else self._reader.take() or own for r in range(self.size)]
+        strays = self._reader.take_each(len(self.others))
         self._writer.release_to(earlier)
-        if all(opening is own for opening in openings):
+        if not any(strays):
             self.pipeline.finish()
             return []
         self.pipeline.abandon()
-        return self._matched(what, openings)
+        strays.insert(self.rank, None)
+        return self._matched(what, [stray or Frame(head, EMPTY) for stray in strays])
 
     def _matched(self, what: str, openings: list[Frame]) -> list[Frame]:
         for rank, (head, _) in enumerate(openings):

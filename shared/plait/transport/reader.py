@@ -8,6 +8,7 @@ the link busy while the caller computes. After a cut it asks again from its curs
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from plait.errors import TransportError, UsageError
 from plait.transport import frames
@@ -55,6 +56,7 @@ class StreamReader:
         self._requests: deque[_Request] = deque()
         self._unsent: dict[int, list[bytes]] = {}
         self._awaited: Collection[int] = ()
+        self._also_due: list[_Cursor] = []
 
     def _cursor(self, stream: _Name) -> _Cursor:
         writer, reader, lane = stream
@@ -67,7 +69,12 @@ class StreamReader:
         return self._cursors[name]
 
     def _idle(self, silent: float) -> None:
-        self._watch(self._awaited, silent)
+        self._also_due = [cursor for cursor in self._also_due if not self._has_next(cursor)]
+        self._watch([*self._awaited, *(cursor.stream.writer for cursor in self._also_due)], silent)
+
+    def _has_next(self, cursor: _Cursor) -> bool:
+        id = f"{cursor.read + 1}-0"
+        return bool(self._shards[cursor.lane].call(lambda c: c.xrange(cursor.key, id, id)))
 
     def request(self, stream: _Name, front: bytes, into: memoryview) -> None:
         """Ask for the stream's next entry, which should be a frame of this front that fills `into`.
@@ -120,6 +127,19 @@ class StreamReader:
             break
         self._requests.popleft()
         return stray
+
+    def take_each(self, count: int) -> list[Frame | None]:
+        """`take` entries that are all due now, one from each of `count` writers.
+
+        They arrive in order, but a wait for one is a wait for all those that Redis lacks.
+        """
+        self._also_due = [request.cursor for request in islice(self._requests, count)]
+        strays = []
+        for _ in range(count):
+            if self._also_due and self._also_due[0] is self._requests[0].cursor:
+                del self._also_due[0]
+            strays.append(self.take())
+        return strays
 
     def withdraw(self) -> None:
         """Take back every request. Redis has no way to do so but to close the connection."""
