@@ -3,10 +3,14 @@
 Numba tries `NUMBA_CACHE_DIR`, the package's folder and the user's cache folder, and raises if it
 can write to none, as in a container with a read-only root. The temporary folder comes next, and
 failing that each process compiles for itself.
+
+Numba records a loop as cached before it writes the code, so a process that is killed in between
+would leave an earlier release's code in use. The files are therefore named after their source.
 """
 
 import contextlib
 import functools
+import hashlib
 import os
 import stat
 import tempfile
@@ -29,8 +33,16 @@ def _private_folder() -> Path:
     return folder
 
 
+@functools.cache
+def _source_digest(package: Path) -> str:
+    """It covers the whole package, since a loop's code takes in the loops that it calls."""
+    sources = (path.read_bytes() for path in sorted(package.glob("[!.]*.py")))
+    return hashlib.sha256(b"\0".join(sources)).hexdigest()[:12]
+
+
 def compiled(loop: Loop, **options: Any) -> Loop:
     """`loop` as machine code that releases the GIL. `options` are those of `numba.njit`."""
+    loop.__qualname__ += f"_{_source_digest(Path(loop.__code__.co_filename).parent)}"
     jit: Any = functools.partial(numba.njit, nogil=True, **options)
     config: Any = numba.config
     with contextlib.suppress(RuntimeError):

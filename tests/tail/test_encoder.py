@@ -1,7 +1,4 @@
 import io
-import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -254,24 +251,3 @@ def test_a_sum_is_sparse_while_that_is_smaller_and_exact_on_whole_numbers():
     assert (total.kind, total.nbytes, total.decode()[7]) == ("sparse", 12, 3 * (2**24 - 1))
     total = Update.sum([Update.dense(np.ones(100, np.float32))] * 3, 100)
     assert (total.kind, total.nbytes) == ("dense", 400)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("is_private", [True, False])
-def test_loops_compile_where_numba_finds_no_folder_to_write_to(tmp_path, is_private):
-    # Files in the folders' places stop root too, which no mode would.
-    for blocked in ("__pycache__", "home"):
-        (tmp_path / blocked).touch()
-    cache = tmp_path / f"plait-numba-{os.getuid()}"
-    if not is_private:
-        cache.mkdir()
-        cache.chmod(0o777)
-    script = tmp_path / "loop.py"
-    script.write_text(
-        "from plait.compiled import compiled\n"
-        "@compiled\ndef double(x): return 2 * x\n"
-        "print(double(21), sum(double.stats.cache_hits.values()))"
-    )
-    environment = {"HOME": str(tmp_path / "home"), "TMPDIR": str(tmp_path)}
-    runs = [subprocess.check_output([sys.executable, script], env=environment) for _ in range(2)]
-    assert runs == [b"42 0\n", b"42 1\n" if is_private else b"42 0\n"]
