@@ -66,9 +66,11 @@ def serve(
         slots.drain(settings.grace)
         endings.put(None)
 
-    # What it compiles is for graph_embedding, which runs only where node ids may leave.
-    compiling = precompiling() if policy.row_level else nullcontext()
-    with closing(Slots(settings, policy, fork_server)) as slots, compiling:
+    with (
+        closing(Slots(settings, policy, fork_server)) as slots,
+        # What it compiles is for graph_embedding, which runs only where node ids may leave.
+        precompiling(slots.idle_seconds) if policy.row_level else nullcontext(),
+    ):
         in_background(start)
         if (error := _next(endings)) is None:
             in_background(drain)
