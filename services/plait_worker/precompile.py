@@ -20,8 +20,8 @@ _LOOK_SECONDS = 0.02
 
 
 @contextmanager
-def precompiling(idle_seconds: Callable[[], float], delay: float = IDLE_SECONDS) -> Iterator[None]:
-    """Compile whenever the worker has been idle for `delay`, until that is done or the block ends.
+def precompiling(idle_seconds: Callable[[], float]) -> Iterator[None]:
+    """Compile whenever the worker has been idle for a while, until that is done or the block ends.
 
     If it fails, jobs compile as they go.
     """
@@ -30,15 +30,15 @@ def precompiling(idle_seconds: Callable[[], float], delay: float = IDLE_SECONDS)
     def runs_to_its_end() -> bool:
         command = [sys.executable, "-P", "-m", __name__]
         with subprocess.Popen(command, stdin=subprocess.DEVNULL) as compiler:
-            while idle_seconds() > delay and not ended.wait(_LOOK_SECONDS):
+            while idle_seconds() > IDLE_SECONDS and not ended.wait(_LOOK_SECONDS):
                 if compiler.poll() is not None:
                     return True
             compiler.kill()
         return False
 
     def supervise() -> None:
-        while not ended.wait(max(delay - idle_seconds(), _LOOK_SECONDS)):
-            if idle_seconds() > delay and runs_to_its_end():
+        while not ended.wait(max(IDLE_SECONDS - idle_seconds(), _LOOK_SECONDS)):
+            if idle_seconds() > IDLE_SECONDS and runs_to_its_end():
                 return
 
     thread = threading.Thread(target=supervise, name="precompile", daemon=True)

@@ -6,7 +6,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from plait.transport.server import LocalRedis
 from plait_worker import precompile
 from plait_worker.precompile import precompiling
 from tests.support.cluster import Cluster, eventually, is_running
@@ -44,8 +43,10 @@ def test_a_worker_that_ends_early_leaves_no_compiler_behind():
 
 
 @pytest.mark.slow
-def test_a_task_ends_the_compiler_and_idleness_starts_another(tmp_path, another_workers_turn):
-    with LocalRedis() as redis, Cluster(tmp_path, redis.url, lease=30) as cluster:
+def test_a_task_ends_the_compiler_and_idleness_starts_another(
+    tmp_path, redis_url, another_workers_turn
+):
+    with Cluster(tmp_path, redis_url, lease=30) as cluster:
         worker = cluster.add_worker("a")
         [first] = eventually(lambda: compilers(worker.pid), "the compiler")
         params = {"how": "sleep", "rank": 0, "seconds": 600}
