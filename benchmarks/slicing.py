@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from benchmarks.figures import Figure
-from plait.federation.slicing import encode_slices
+from plait.federation.matrix.slicing import encode_slices
 from plait.spec.maps import FederationMap
 
 ROWS, SITES, REPEATS = 1_000_000, 8, 9

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from plait.algorithms.fitted import MODEL_FILE, Model, Rows, apply, find_algorithm
+from plait.arrays import Block, rescale
 from plait.errors import DataError, InputError
-from plait.federation.blocks import Block, rescale
-from plait.federation.encoding import Encoding, Unknown
-from plait.federation.expression import names_in
+from plait.federation.design.encoding import Encoding, Unknown
+from plait.formula.expression import names_in
 from plait.readers import as_source
+from plait.readers.formats.sparse import is_feature
 from plait.readers.names import Names
-from plait.readers.sparse import is_feature
 from plait.spec.read import ReadOptions
 from plait.spec.strict import listed
 from plait.task import Algorithm

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plait.errors import DataError, PolicyError
-from plait.federation.columns import Columns
+from plait.federation.schema.columns import Columns
 from plait.policy import GUARDED, OPEN, Policy
 from plait.readers import FileSource
 from plait.spec.part import Part

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plait.federation.quantiles import quantiles
+from plait.federation.pooling.quantiles import quantiles
 from tests.support.ranks import run_ranks
 
 VALUES = st.floats(-1e300, 1e300) | st.sampled_from([0.0, -0.0, 1.0, 5e-324, 1e9 + 0.1, np.nan])

@@ -8,7 +8,8 @@ import redis
 from scipy import sparse
 
 from plait.errors import InputError
-from plait.federation import FederatedMatrix, slicing
+from plait.federation import FederatedMatrix
+from plait.federation.matrix import slicing
 from plait.spec.maps import FederationMap
 from plait.transport.server import LocalRedis
 from tests.support.proxy import CuttingProxy

@@ -30,9 +30,9 @@ MODULES = [
 # What the exports hand out. Their members are frozen, and the module that holds them is not.
 HANDED_OUT = [
     "plait.api.handle:JobHandle",
-    "plait.federation.columns:Columns",
-    "plait.federation.design:RowCounts",
-    "plait.federation.encoding:Coded",
+    "plait.federation.schema.columns:Columns",
+    "plait.federation.design.build:RowCounts",
+    "plait.federation.design.encoding:Coded",
     "plait.readers.edges:Edges",
     "plait.spec.maps:FederationMap",
     "plait.spec.maps:Piece",
@@ -119,7 +119,7 @@ def exports():
     """All that is frozen but PyTorch's, with the built-in algorithms' params as their arguments."""
     lines = {line for module in MODULES for line in exports_of(module)}
     lines |= {line for name in HANDED_OUT for line in members(resolve_name(name))}
-    options = resolve_name("plait.federation.recipe:Options")
+    options = resolve_name("plait.federation.design.request:Options")
     lines.add(f"FederatedTable.matrix.options{_arguments(options)}")
     built_in = (found for found in load_algorithms().values() if found.builtin)
     return lines | {f"params.{found.name}{_arguments(found.params)}" for found in built_in}

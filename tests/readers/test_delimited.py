@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plait.errors import DataError
-from plait.readers import text
-from plait.readers.records import find_records
+from plait.readers.formats import text
+from plait.readers.formats.records import find_records
 
 CLEAN = 'city,age,weight\nZürich,41,70.5\n"Bern, BE",,1234.25\nGenève,7,-0.5\n'
 EUROPEAN = "city;age;weight\nZürich;41;70,5\nBern, BE;;1234,25\nGenève;7;-0,5\n"

@@ -13,7 +13,7 @@ import yaml
 import plait.testing
 from examples.torch_classifier import plait_torch_classifier as example
 from plait.errors import InputError
-from plait.federation.encoding import Encoding
+from plait.federation.design.encoding import Encoding
 from tests.support.cluster import ROOT, Cluster, eventually
 
 pytestmark = pytest.mark.torch

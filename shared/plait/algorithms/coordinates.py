@@ -7,10 +7,9 @@ from pydantic import Field
 from scipy import sparse
 
 from plait.algorithms.params import Categorical, Missing, Names, Where
+from plait.arrays import Floats, is_sparse
 from plait.errors import DataError, InputError
 from plait.federation import DesignMatrix, Encoding
-from plait.federation.blocks import is_sparse
-from plait.federation.evaluate import Floats
 from plait.spec.strict import StrictModel
 from plait.task import Task
 

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from plait.arrays import Floats
 from plait.errors import InputError, UsageError
 from plait.federation import Encoding
-from plait.federation.evaluate import Floats
 from plait.task import Algorithm, load_algorithms
 from plait.task.registry import ENTRY_POINT_GROUP
 from plait.task.run import MODEL_FILE as MODEL_FILE

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from plait.federation.expression import parse_expression
+from plait.formula.expression import parse_expression
 from plait.readers.names import fold
 
 

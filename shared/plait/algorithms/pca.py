@@ -17,9 +17,8 @@ from plait.algorithms.coordinates import (
 )
 from plait.algorithms.fitted import Model, Outputs, Rows
 from plait.algorithms.reporting import account, stored_encoding
+from plait.arrays import Floats, is_sparse
 from plait.errors import DataError, InputError
-from plait.federation.blocks import is_sparse
-from plait.federation.evaluate import Floats
 from plait.task import Task, algorithm
 
 MAX_COLUMNS = 5_000

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from plait.arrays import Mask
 from plait.errors import DataError
 from plait.federation import DesignMatrix
-from plait.federation.evaluate import Mask
 from plait.task import Task
 
 

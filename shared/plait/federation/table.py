@@ -6,25 +6,25 @@ from typing import Any
 
 import polars as pl
 
+from plait.arrays import Mask
 from plait.collective import Group
 from plait.errors import DataError, UsageError
-from plait.federation.coding import agree_on_encoding
-from plait.federation.columns import Columns
-from plait.federation.design import (
+from plait.federation.design.agree_encoding import agree_on_encoding
+from plait.federation.design.build import (
     DesignMatrix,
     apply_scaling,
     build_design,
     select_rows,
     standardize,
 )
-from plait.federation.encoding import Coded, Encoding, Unknown
-from plait.federation.evaluate import Mask
-from plait.federation.expression import Call, Expression, parse_expression
-from plait.federation.formula import Formula, Variable
-from plait.federation.keys import compare_keys
-from plait.federation.party import Party
-from plait.federation.recipe import Options, Recipe, column_or_expression, write_recipe
-from plait.federation.selection import Selection
+from plait.federation.design.encoding import Coded, Encoding, Unknown
+from plait.federation.design.request import Options, Recipe, column_or_expression, write_recipe
+from plait.federation.design.rows import Selection
+from plait.federation.pooling.party import Party
+from plait.federation.schema.columns import Columns
+from plait.federation.schema.row_keys import compare_keys
+from plait.formula.expression import Call, Expression, parse_expression
+from plait.formula.terms import Formula, Variable
 from plait.policy import Policy
 from plait.readers import FileSource, Source
 from plait.readers.edges import Edges, read_edges

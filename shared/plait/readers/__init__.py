@@ -1,4 +1,4 @@
-"""Reading one part at one site. `plait.federation.columns` makes the sites agree on it."""
+"""Reading one part at one site. `plait.federation.schema.columns` makes the sites agree on it."""
 
 from plait.readers.single import read_sparse, read_table
 from plait.readers.source import FileSource, MemorySource, Source, as_source

@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array, hstack, vstack
 
 from plait.errors import DataError
-from plait.readers import cells
-from plait.readers.cells import DEFAULT_MISSING, Cells, Kind
+from plait.readers.formats.sparse import SparseTable, is_feature
+from plait.readers.formats.table import Table
 from plait.readers.names import Names, fold
 from plait.readers.paths import share_range
-from plait.readers.sparse import SparseTable, is_feature
-from plait.readers.table import Table
-from plait.readers.tally import INFINITE, Tally
+from plait.readers.types import cells
+from plait.readers.types.cells import DEFAULT_MISSING, Cells, Kind
+from plait.readers.types.tally import INFINITE, Tally
 from plait.spec.read import ColumnType, ReadOptions
 
 _BATCH_CELLS = 2 << 20

@@ -7,10 +7,10 @@ from scipy.sparse import csr_array
 
 from plait.errors import DataError
 from plait.readers.contents import Contents
+from plait.readers.formats.sparse import is_feature
 from plait.readers.names import Names
 from plait.readers.source import Source
-from plait.readers.sparse import is_feature
-from plait.readers.tally import decide
+from plait.readers.types.tally import decide
 from plait.spec.read import ColumnType
 from plait.spec.strict import suggest
 

@@ -18,12 +18,12 @@ from scipy.sparse import issparse
 
 from plait.errors import DataError, InputError
 from plait.readers.contents import Contents
-from plait.readers.delimited import DelimitedTable
+from plait.readers.formats.delimited import DelimitedTable
+from plait.readers.formats.sparse import from_scipy, looks_like_libsvm, read_libsvm
+from plait.readers.formats.table import Table
+from plait.readers.formats.text import read_text
+from plait.readers.formats.typed import ArrayTable, FrameTable, open_npy, open_parquet
 from plait.readers.paths import DataFile, find_files, locate
-from plait.readers.sparse import from_scipy, looks_like_libsvm, read_libsvm
-from plait.readers.table import Table
-from plait.readers.text import read_text
-from plait.readers.typed import ArrayTable, FrameTable, open_npy, open_parquet
 from plait.spec.part import Part
 from plait.spec.read import Format, ReadOptions
 from plait.spec.strict import explain

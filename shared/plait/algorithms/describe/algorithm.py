@@ -19,8 +19,8 @@ from plait.algorithms.describe.summary import (
 )
 from plait.algorithms.params import Where
 from plait.errors import DataError, InputError
-from plait.federation.levels import level_name, lookalike_warning
-from plait.federation.quantiles import quantiles
+from plait.federation.pooling.levels import level_name, lookalike_warning
+from plait.federation.pooling.quantiles import quantiles
 from plait.readers.limits import MAX_COLUMNS, MAX_LEVELS
 from plait.spec.strict import StrictModel
 from plait.task import Task, algorithm

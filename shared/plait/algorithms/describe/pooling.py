@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from plait.algorithms.describe.summary import SMALL_COUNT, Summary
-from plait.federation.levels import level_name
+from plait.federation.pooling.levels import level_name
 from plait.readers.limits import MAX_LEVELS
 
 Figures = dict[str, Any]

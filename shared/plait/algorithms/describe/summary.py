@@ -18,7 +18,7 @@ from plait.algorithms.describe.withholding import (
     release_levels,
     rule_against_moments,
 )
-from plait.federation.levels import count_levels
+from plait.federation.pooling.levels import count_levels
 from plait.policy import Policy
 from plait.readers.limits import MAX_LEVELS
 

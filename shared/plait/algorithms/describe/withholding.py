@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from plait.federation.exposure import has_rare_exceptions
+from plait.federation.design.disclosure import has_rare_exceptions
 from plait.policy import Policy
 
 Rows = NDArray[np.intp]

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from plait.arrays import Floats
 from plait.collective import Group
-from plait.federation.evaluate import Floats
-from plait.federation.quantiles import to_keys
+from plait.federation.pooling.quantiles import to_keys
 
 _BITS_A_ROUND = 4
 _MOST_BINS = 1 << 14

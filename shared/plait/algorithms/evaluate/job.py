@@ -10,9 +10,9 @@ from plait.algorithms.evaluate.scores import Scorer
 from plait.algorithms.fitted import Model, Outputs, Rows, apply, find_algorithm
 from plait.algorithms.params import Where
 from plait.algorithms.reporting import account, refuse_rows
+from plait.arrays import Floats
 from plait.errors import InputError
 from plait.federation import DesignMatrix
-from plait.federation.evaluate import Floats
 from plait.spec.strict import StrictModel
 from plait.task import Task, algorithm
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from plait.algorithms.evaluate.auc import Sample, area
 from plait.algorithms.fitted import Outputs
-from plait.federation.evaluate import Floats
+from plait.arrays import Floats
 from plait.task import Task
 
 _MOST_CURVES = 100

@@ -12,7 +12,7 @@ from scipy.linalg import cholesky, qr_delete, solve_triangular
 from scipy.linalg.lapack import dtrtri
 
 from plait.algorithms.glm.sums import Sums, triangular
-from plait.federation.evaluate import Floats
+from plait.arrays import Floats
 
 _GRAM_CONDITION = 1e3
 _SURPLUS_CONDITION = 1e6

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import gammaln, logit, ndtr, ndtri, xlogy
 
-from plait.federation.evaluate import Floats
+from plait.arrays import Floats
 
 FamilyName = Literal["gaussian", "binomial", "poisson", "gamma"]
 LinkName = Literal["identity", "log", "logit", "probit", "cloglog", "inverse", "sqrt"]

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from plait.algorithms.glm.factors import Factor, factorize, independent_columns, newton_step
 from plait.algorithms.glm.sums import Problem, Sums
-from plait.federation.evaluate import Floats
+from plait.arrays import Floats
 
 Outcome = Literal["converged", "separated", "stuck", "exhausted", "no start"]
 

@@ -7,8 +7,8 @@ from pydantic import Field, field_validator, model_validator
 
 from plait.algorithms.glm.families import FAMILIES, FamilyName, LinkName
 from plait.algorithms.params import Where
-from plait.federation.expression import parse_expression
-from plait.federation.formula import parse_formula
+from plait.formula.expression import parse_expression
+from plait.formula.terms import parse_formula
 from plait.spec.strict import StrictModel
 
 

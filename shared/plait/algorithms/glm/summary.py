@@ -11,8 +11,8 @@ from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
 from plait.algorithms.glm.fit import Fit
 from plait.algorithms.glm.params import GlmParams
+from plait.arrays import Floats
 from plait.federation import DesignMatrix
-from plait.federation.evaluate import Floats
 from plait.spec.strict import listed
 
 

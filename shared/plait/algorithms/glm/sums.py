@@ -10,9 +10,8 @@ import numpy as np
 from scipy.linalg import qr
 
 from plait.algorithms.glm.families import FAMILIES, LINKS, Family, Link
+from plait.arrays import Floats, strips
 from plait.collective import Group
-from plait.federation.blocks import strips
-from plait.federation.evaluate import Floats
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,8 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from plait.algorithms.coordinates import squared_norms
+from plait.arrays import Floats, is_sparse, strips
 from plait.compiled import compiled
-from plait.federation.blocks import is_sparse, strips
-from plait.federation.evaluate import Floats
 
 Labels = NDArray[np.intp]
 

@@ -21,9 +21,9 @@ from plait.algorithms.kmeans.geometry import assign, distances_to_own
 from plait.algorithms.kmeans.points import Clusters, Points
 from plait.algorithms.kmeans.starts import PlusPlus, Splitting
 from plait.algorithms.reporting import account, stored_encoding
+from plait.arrays import Floats
 from plait.errors import InputError
 from plait.federation import DesignMatrix
-from plait.federation.evaluate import Floats
 from plait.spec.strict import listed
 from plait.task import Task, algorithm
 

@@ -18,8 +18,7 @@ from plait.algorithms.kmeans.geometry import (
     strips_of,
     sum_by_label,
 )
-from plait.federation.blocks import is_sparse
-from plait.federation.evaluate import Floats
+from plait.arrays import Floats, is_sparse
 from plait.task import Task
 
 

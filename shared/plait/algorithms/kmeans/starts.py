@@ -5,8 +5,7 @@ import numpy as np
 from plait.algorithms.coordinates import squared_norms
 from plait.algorithms.kmeans.geometry import distances_to_all, strips_of
 from plait.algorithms.kmeans.points import Points
-from plait.federation.blocks import is_sparse
-from plait.federation.evaluate import Floats
+from plait.arrays import Floats, is_sparse
 
 _SETTLING_ROUNDS = 4
 # Figures this close are tied, so that rounding, and with it the split, makes no choice.

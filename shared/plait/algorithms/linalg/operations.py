@@ -6,9 +6,9 @@ import numpy as np
 
 from plait.algorithms.linalg.operands import read_operand
 from plait.algorithms.linalg.params import AGGREGATES, LinalgParams, Uploaded
+from plait.arrays import dense
 from plait.errors import InputError
 from plait.federation import DesignMatrix, FederatedMatrix
-from plait.federation.blocks import dense
 from plait.task import Task, algorithm
 
 MAX_RESULT_CELLS = 10_000_000

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from plait.federation.evaluate import Floats
+from plait.arrays import Floats
 
 Outcome = Literal["converged", "stuck"] | None
 

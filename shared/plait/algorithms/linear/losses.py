@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from plait.federation.evaluate import Floats
+from plait.arrays import Floats
 
 LossName = Literal["logistic", "hinge", "squared", "softmax"]
 Loss = Callable[[Floats, Floats], tuple[Floats, Floats]]

@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 from plait.algorithms.coordinates import large_offsets, require_finite, subtract
 from plait.algorithms.linear.losses import LOSSES, Loss
 from plait.algorithms.linear.params import LinearParams
+from plait.arrays import Floats, is_sparse, strips
 from plait.errors import DataError
 from plait.federation import DesignMatrix
-from plait.federation.blocks import is_sparse, strips
-from plait.federation.evaluate import Floats
 from plait.task import Task
 
 # About the loss's second derivative, against which the penalty's is weighed.

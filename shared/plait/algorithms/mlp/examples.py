@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from plait.algorithms.fitted import class_names
 from plait.algorithms.mlp.params import MlpParams
+from plait.arrays import is_sparse
 from plait.errors import DataError, InputError
 from plait.federation import DesignMatrix
-from plait.federation.blocks import is_sparse
-from plait.federation.encoding import Coded
+from plait.federation.design.encoding import Coded
 from plait.task import Task
 
 _MAX_GUESSED_CLASSES = 32

@@ -1,0 +1,174 @@
+"""How the sites agree on an encoding: levels, bins, and what stands in for missing values.
+
+Only the selected rows count, so a level that `where` or a missing value removes everywhere gets no
+column. Every step is collective, and every rank ends with the same encoding.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from plait.arrays import Floats
+from plait.errors import DataError, InputError
+from plait.federation.design.encoding import Coded, Encoding, Level, bin_numbers
+from plait.federation.design.request import Recipe
+from plait.federation.design.rows import Selection
+from plait.federation.pooling.levels import level_name
+from plait.federation.pooling.quantiles import quantiles
+from plait.formula.evaluate import Values
+from plait.formula.terms import Variable, full_codings
+from plait.spec.strict import suggest
+
+MAX_FORMULA_COLUMNS = 5_000
+MAX_BINS = 10_000
+
+
+def agree_on_encoding(selection: Selection, recipe: Recipe) -> Encoding:
+    formula, options, predictors = recipe.formula, recipe.options, recipe.predictors
+    kinds, response = selection.kinds, formula.response
+    for variable in (recipe.weights, *formula.offsets):
+        if variable and kinds[variable] == "text":
+            raise InputError(
+                f"a weight or an offset must be a number, and {variable.label!r} is text"
+            )
+    discrete = ("text", "boolean") if recipe.is_formula else ("text",)
+    factors = [v for v in predictors if v.factor or kinds[v] in discrete]
+    if response and (response.factor or kinds[response] == "text"):
+        factors.append(response)
+    bins = {selection.resolve(name): how for name, how in options.bins.items()}
+    edges = {
+        v: _edges(selection, v, bins[selection.resolve(v.label)], options.binning)
+        for v in (predictors if bins else ())
+        if selection.resolve(v.label) in bins
+    }
+    counts = _count_levels(selection, factors, edges)
+    impute = recipe.missing == "impute"
+    means = _means(selection, [v for v in predictors if v not in counts]) if impute else {}
+
+    def coded(variable: Variable, fill: bool = False) -> Coded:
+        known: dict[str, Any] = {"name": variable.label, "source": variable.source}
+        if variable not in counts:
+            return Coded(**known, fill=means[variable] if fill else None)
+        pooled = counts[variable]
+        if fill and not pooled:
+            raise DataError(f"{variable.label!r} has no values from which to impute")
+        mode = max(pooled, key=pooled.__getitem__) if fill else None
+        levels = _reference_first(variable, list(pooled))
+        return Coded(**known, levels=levels, edges=edges.get(variable), fill=mode)
+
+    if recipe.is_formula:
+        codings = full_codings(formula, counts)
+    else:
+        codings = [(not options.drop_first,)] * len(formula.terms)
+    position = {variable: at for at, variable in enumerate(predictors)}
+    encoding = Encoding(
+        types=selection.types,
+        intercept=formula.intercept,
+        sparse_columns=tuple(recipe.plain),
+        sparse_fill=_sparse_means(selection, recipe.plain) if impute and recipe.plain else None,
+        variables=tuple(coded(variable, impute) for variable in predictors),
+        terms=tuple(
+            tuple((position[v], int(v in counts and not f)) for v, f in zip(t, c, strict=True))
+            for t, c in zip(formula.terms, codings, strict=True)
+        ),
+        sparse=selection.columns.is_sparse and not recipe.is_formula
+        if options.sparse is None
+        else options.sparse,
+        label=coded(response) if response else None,
+        offsets=tuple(map(coded, formula.offsets)),
+    )
+    if recipe.is_formula and (width := sum(encoding.widths())) > MAX_FORMULA_COLUMNS:
+        raise InputError(
+            f"the formula gives {width:,} columns; the limit is {MAX_FORMULA_COLUMNS:,}"
+        )
+    return encoding
+
+
+def _count_levels(
+    selection: Selection, factors: list[Variable], edges: dict[Variable, tuple[float, ...]]
+) -> dict[Variable, dict[Any, int]]:
+    def series(variable: Variable, values: Values | None) -> pl.Series | None:
+        if values is None or isinstance(values, pl.Series):
+            return values
+        values = (
+            bin_numbers(values, edges[variable]) if variable in edges else values + 0.0
+        )  # no -0
+        numbers = pl.Series(values, nan_to_null=True)
+        return numbers.cast(pl.Boolean) if selection.kinds[variable] == "boolean" else numbers
+
+    if not factors:
+        return {}
+    asked = {v.label: series(v, selection.values.get(v)) for v in factors}
+    if len({(v.label, v.identity) for v in factors}) > len(asked):
+        raise InputError("a column and an expression have the same name; respell the expression")
+    pooled = selection.columns.levels(asked)
+    return {variable: pooled[variable.label] for variable in factors}
+
+
+def _reference_first(variable: Variable, levels: list[Level]) -> tuple[Level, ...]:
+    wanted = variable.reference
+    if wanted is None:
+        return tuple(levels)
+    for level in levels:
+        if level == wanted or level_name(level) == level_name(wanted):
+            return (level, *(other for other in levels if other != level))
+    raise InputError(
+        f"{variable.label!r} has no level {level_name(wanted)!r} in the rows used; "
+        + suggest(level_name(wanted), map(level_name, levels))
+    )
+
+
+def _edges(
+    selection: Selection, variable: Variable, how: int | Sequence[float], binning: str
+) -> tuple[float, ...]:
+    """The given inner edges, or those of so many bins of equal width or count."""
+    name = variable.label
+    if selection.kinds[variable] != "number":
+        raise InputError(f"only numbers can be binned, and {name!r} is {selection.kinds[variable]}")
+    if not isinstance(how, int):
+        if not (len(how) and np.isfinite(how).all() and all(a < b for a, b in pairwise(how))):
+            raise InputError(f"the edges of the bins of {name!r} must be finite and rising")
+        return tuple(map(float, how))
+    if not 2 <= how <= MAX_BINS:
+        raise InputError(f"{name!r} needs between 2 and {MAX_BINS:,} bins")
+    selection.party.disclose_rows("bins from extremes or quantiles")
+    values = np.asarray(selection.values.get(variable, []), dtype=np.float64)
+    if binning == "count":
+        found = quantiles(selection.party.group, [values], [n / how for n in range(1, how)])[0]
+        return tuple(np.unique(found[np.isfinite(found)]).tolist())
+    ends = [np.fmax.reduce(signed, initial=-np.inf) for signed in (-values, values)]
+    low, high = selection.party.group.all_reduce(np.array(ends), op="max") * [-1, 1]
+    return tuple(np.unique(np.linspace(low, high, how + 1)[1:-1]).tolist()) if low < high else ()
+
+
+def _means(selection: Selection, variables: list[Variable]) -> dict[Variable, float]:
+    sums = np.zeros((2, len(variables)))
+    for at, variable in enumerate(variables):
+        values = np.asarray(selection.values.get(variable, []), dtype=np.float64)
+        sums[:, at] = np.nansum(values), np.count_nonzero(~np.isnan(values))
+    means = _pooled_means(selection, sums, [variable.label for variable in variables])
+    return dict(zip(variables, means, strict=True))
+
+
+def _sparse_means(selection: Selection, names: Sequence[str]) -> tuple[float, ...]:
+    block, sums = selection.plain, np.zeros((2, len(names)))
+    assert block is not None
+    mine = np.array(selection.plain_owners) == selection.rank
+    gaps, width = np.isnan(block.data), block.shape[1]
+    sums[0, mine] = np.bincount(block.indices[~gaps], block.data[~gaps], width)
+    sums[1, mine] = block.shape[0] - np.bincount(block.indices[gaps], minlength=width)
+    return _pooled_means(selection, sums, names)
+
+
+def _pooled_means(selection: Selection, sums: Floats, names: Sequence[str]) -> tuple[float, ...]:
+    """`sums` holds each column's sum and its number of values in this part."""
+    party = selection.party
+    for count in np.unique(sums[1]):
+        party.policy.check_rows(party.site, int(count))
+    totals, counts = party.group.all_reduce(sums)
+    if not counts.all():
+        raise DataError(f"{names[int(counts.argmin())]!r} has no values from which to impute")
+    return tuple((totals / counts).tolist())

@@ -1,0 +1,195 @@
+"""The matrix of a table's selected rows under an encoding, with what goes with each row."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+
+from plait.arrays import Floats, Mask, rescale
+from plait.errors import DataError, InputError, UsageError
+from plait.federation.design.disclosure import check_block, check_cells, check_variables
+from plait.federation.design.encoding import Coded, Encoding, Unknown
+from plait.federation.design.request import Recipe
+from plait.federation.design.rows import Selection
+from plait.federation.matrix.matrix import FederatedMatrix
+from plait.federation.pooling.levels import lookalike_warning
+from plait.formula.terms import Variable
+from plait.spec.maps import FederationMap, Piece
+
+
+@dataclass(frozen=True)
+class RowCounts:
+    """What became of a part's rows. Filtered rows fail `where` or have no weight."""
+
+    site: str
+    used: int
+    incomplete: int
+    filtered: int
+
+
+class DesignMatrix(FederatedMatrix):
+    """What `FederatedTable.matrix` gives.
+
+    `label`, `weights` and `offset` have an entry for each row of `local`, or are None. A label
+    that is a factor is given as positions in `encoding.label.levels`. `kept` marks the rows of
+    this part that are used, and `counts` has an entry for each rank.
+    """
+
+    encoding: Encoding
+    label: Floats | None
+    weights: Floats | None
+    offset: Floats | None
+    kept: Mask
+    counts: list[RowCounts]
+
+    @property
+    def names(self) -> list[str]:
+        return self.encoding.names
+
+    @property
+    def warnings(self) -> list[str]:
+        """Doubts about the levels that a result should pass on, such as "Male" beside "male"."""
+        coded = [*self.encoding.variables, *filter(None, [self.encoding.label])]
+        return [found for v in coded if (found := lookalike_warning(v.name, v.level_names()))]
+
+
+def select_rows(selection: Selection, recipe: Recipe, needed: list[Variable]) -> list[RowCounts]:
+    """Collective. Fix the rows of a loaded selection, and count them at each rank."""
+    if recipe.plain:
+        selection.load_sparse(recipe.plain)
+    selection.settle(recipe.missing, set(needed), recipe.weights)
+    check_variables(selection, recipe)
+    mine = [int(selection.kept.sum()), selection.incomplete, selection.filtered]
+    gathered = zip(selection.columns.sites, selection.party.group.all_gather(mine), strict=True)
+    counts = [RowCounts(site, *numbers) for site, numbers in gathered]
+    if not any(count.used for count in counts):
+        parts = counts[:1] if selection.by_columns else counts
+        filtered, incomplete = sum(c.filtered for c in parts), sum(c.incomplete for c in parts)
+        raise DataError(
+            f"no rows are left: {filtered:,} are filtered out by `where` or a weight of zero, "
+            f"and {incomplete:,} have missing values"
+        )
+    return counts
+
+
+def build_design(
+    selection: Selection,
+    recipe: Recipe,
+    encoding: Encoding,
+    counts: list[RowCounts],
+    unknown: Unknown = "error",
+) -> DesignMatrix:
+    """Collective. The matrix of the selected rows, not yet centred or scaled."""
+    party, formula, rows = selection.party, recipe.formula, counts[selection.rank].used
+    if selection.by_columns:
+        layout, mine = _split_columns(selection, recipe, encoding, rows)
+    else:
+        width = encoding.intercept + len(encoding.sparse_columns) + sum(encoding.widths())
+        layout = FederationMap.split(0, [c.used for c in counts], width, selection.columns.sites)
+        mine = encoding
+    held = sum(end - begin for begin, end in layout.intervals(selection.rank, 1))
+    party.policy.check_parameters(party.site, held, rows)
+    check_cells(selection, recipe, encoding)
+
+    with _at(party.site):
+        label = _companion(selection, formula.response, encoding.label)
+    weights = _companion(selection, recipe.weights)
+    offsets = [_companion(selection, variable) for variable in formula.offsets]
+    values = {
+        at: selection.values.pop(variable)
+        for at, variable in enumerate(recipe.predictors)
+        if variable in selection.values
+    }
+    with _at(party.site):
+        local = mine.build(values, selection.plain, rows, unknown)
+    companions = [values for values in (label, weights, *offsets) if values is not None]
+    check_block(party, recipe, mine, local, companions)
+    design = DesignMatrix(party, local, layout, split=int(selection.by_columns))
+    design.encoding, design.kept, design.counts = encoding, selection.kept, counts
+    design.label, design.weights = label, weights
+    design.offset = np.sum(np.array(offsets), axis=0) if offsets else None
+    return design
+
+
+def standardize(design: DesignMatrix, center: bool, scale: bool) -> None:
+    """Collective. Agree on the columns' means and standard deviations, and apply them."""
+    if center and design.encoding.sparse:
+        raise UsageError("centring would make a sparse matrix dense; use `scale` alone")
+    found = design.moments(design.weights)
+    mean, spread = found.mean.copy(), np.sqrt(found.variance())
+    if not np.isfinite(spread).all():
+        name = design.names[int(np.isfinite(spread).argmin())]
+        raise DataError(f"cannot centre or scale {name!r}, which has missing or huge values")
+    spread[spread <= 4 * np.finfo(float).eps * np.abs(mean)] = 1  # constant, to rounding
+    mean[: int(design.encoding.intercept)] = 0
+    update = {
+        "center": tuple(mean.tolist()) if center else None,
+        "scale": tuple(spread.tolist()) if scale else None,
+    }
+    design.encoding = design.encoding.model_copy(update=update)
+    apply_scaling(design)
+
+
+def apply_scaling(design: DesignMatrix) -> None:
+    mine = design.positions(1)
+    center, scale = (
+        None if whole is None else np.array(whole)[mine]
+        for whole in (design.encoding.center, design.encoding.scale)
+    )
+    rescale(design.local, center, scale)
+
+
+@contextmanager
+def _at(site: str) -> Iterator[None]:
+    """An encoding knows no site, so its errors get one here."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"site {site!r}: {error}") from None
+
+
+def _companion(
+    selection: Selection, variable: Variable | None, coded: Coded | None = None
+) -> Floats | None:
+    """A value for each row. Its owner shares it with the ranks that hold other columns."""
+    if variable is None:
+        return None
+    values = selection.values.get(variable)
+    if values is not None:
+        values = coded.encode(values) if coded else np.asarray(values)
+    if selection.by_columns:
+        if values is not None:
+            selection.party.disclose_rows(f"sharing {variable.label!r} in a column-split fit")
+        values = selection.party.group.broadcast(values, root=selection.owner(variable.expression))
+    return np.asarray(values)
+
+
+def _split_columns(
+    selection: Selection, recipe: Recipe, encoding: Encoding, rows: int
+) -> tuple[FederationMap, Encoding]:
+    """The map of the columns, in the order asked for, and the encoding of this rank's own."""
+    owners = []
+    for term in recipe.formula.terms:
+        ranks = {selection.owner(variable.expression) for variable in term}
+        if len(ranks) > 1:
+            raise InputError(f"{':'.join(v.label for v in term)} joins columns of different parts")
+        owners.append(ranks.pop())
+    by_column = [0] * encoding.intercept + selection.plain_owners
+    by_column += np.repeat(np.array(owners, int), encoding.widths()).tolist()
+    sites, pieces, begin = selection.columns.sites, [], 0
+    runs = [(rank, len(list(run))) for rank, run in groupby(by_column)]
+    for rank, length in runs + [(rank, 0) for rank in range(len(sites)) if rank not in by_column]:
+        span = begin, begin + length
+        pieces.append(Piece(rows=(0, rows), columns=span, site=sites[rank], rank=rank))
+        begin += length
+    rank, fills = selection.rank, encoding.sparse_fill
+    mine = {
+        "intercept": encoding.intercept and rank == 0,
+        "terms": [
+            term for term, owner in zip(encoding.terms, owners, strict=True) if owner == rank
+        ],
+        "sparse_fill": fills and np.array(fills)[np.array(selection.plain_owners) == rank],
+    }
+    return FederationMap.along(1, pieces), encoding.model_copy(update=mine)

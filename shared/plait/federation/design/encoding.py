@@ -1,0 +1,184 @@
+"""An agreed recipe that turns rows into a matrix of numbers.
+
+An encoding is a plain value. The sites agree on it once; a model keeps its JSON form, and applies
+it to new rows without a group. A matrix's columns are the intercept and those of each term, or
+else the columns of a sparse file as they are.
+"""
+
+from collections.abc import Iterable, Mapping
+from itertools import product
+from math import prod
+from typing import Any, Literal
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from plait.arrays import Block, Floats, assemble_terms, rescale
+from plait.errors import DataError
+from plait.federation.pooling.levels import level_name
+from plait.formula.evaluate import Values, evaluate, is_missing, values_of
+from plait.formula.expression import Expression, names_in, parse_expression
+from plait.readers import ColumnType, Source, as_source, read_sparse, read_table
+from plait.spec.read import ReadOptions
+from plait.spec.strict import StrictModel
+
+Level = bool | float | str
+Unknown = Literal["error", "ignore"]
+
+
+class Coded(StrictModel):
+    """One variable: the expression `source`, called `name`.
+
+    A factor has `levels`, the reference first. With `edges`, a level is the number of a bin.
+    `fill` stands in for a missing value.
+    """
+
+    name: str
+    source: str
+    levels: tuple[Level, ...] | None = None
+    edges: tuple[float, ...] | None = None
+    fill: Level | None = None
+
+    @property
+    def expression(self) -> Expression:
+        return parse_expression(self.source)
+
+    def level_names(self) -> list[str]:
+        if self.edges is not None:
+            ends = ["-inf", *map(level_name, self.edges), "inf"]
+            return [f"[{ends[int(n)]}, {ends[int(n) + 1]})" for n in self.levels or ()]
+        return [level_name(level) for level in self.levels or ()]
+
+    def encode(self, values: Values, unknown: Unknown = "error") -> Floats:
+        """Numbers, or for a factor its levels' positions: -1 if unknown, NaN if missing."""
+        missing = is_missing(values)
+        if self.levels is None:
+            numbers = np.asarray(values)
+            fill = self.fill is not None and missing.any()
+            return np.where(missing, float(self.fill or 0), numbers) if fill else numbers
+        codes = self._positions(values).astype(np.float64)
+        codes[missing] = np.nan if self.fill is None else self.levels.index(self.fill)
+        if unknown == "error" and (codes < 0).any():
+            raise DataError(f"{self.name!r} has a level that the model has not seen")
+        return codes
+
+    def _positions(self, values: Values) -> NDArray[Any]:
+        if isinstance(values, pl.Series):
+            known = pl.Enum([str(level) for level in self.levels or ()])
+            codes = values.cast(known, strict=False).to_physical()
+            return codes.cast(pl.Int64).fill_null(-1).to_numpy()
+        if self.edges is not None:
+            values = bin_numbers(values, self.edges)
+        levels = np.array([*(self.levels or ()), np.nan], dtype=np.float64)
+        order = np.argsort(levels)
+        found = order[np.searchsorted(levels[order], values)]
+        return np.where(levels[found] == values, found, -1)
+
+
+class Encoding(StrictModel):
+    """How rows become a matrix. `model_dump(mode="json")` stores it, `model_validate` reads it.
+
+    A term is a product of (position in `variables`, how many leading levels are left out).
+    `center` and `scale` have one entry for each column of the matrix.
+    """
+
+    types: dict[str, ColumnType]
+    intercept: bool = False
+    sparse_columns: tuple[str, ...] = ()
+    sparse_fill: tuple[float, ...] | None = None
+    variables: tuple[Coded, ...] = ()
+    terms: tuple[tuple[tuple[int, int], ...], ...] = ()
+    center: tuple[float, ...] | None = None
+    scale: tuple[float, ...] | None = None
+    sparse: bool = False
+    label: Coded | None = None
+    offsets: tuple[Coded, ...] = ()
+
+    @property
+    def names(self) -> list[str]:
+        """The matrix's columns, such as `intercept`, `age`, `cp=2` and `age:cp=2`."""
+        names = [*["intercept"] * self.intercept, *self.sparse_columns]
+        for term in self.terms:
+            parts = [self._spellings(*use) for use in reversed(term)]
+            names += [":".join(reversed(choice)) for choice in product(*parts)]
+        return names
+
+    def widths(self) -> list[int]:
+        """How many columns each term has."""
+        return [prod(self._width(*use) for use in term) for term in self.terms]
+
+    def apply(
+        self,
+        rows: Any,
+        read: ReadOptions | Mapping[str, Any] | None = None,
+        unknown: Unknown = "error",
+    ) -> Block:
+        """The matrix of new rows: a file's path, a frame, a dict of columns or a list of dicts.
+
+        A row gets NaN where a value is missing and has no fill, or is not finite. With
+        `unknown="ignore"`, a level that was not agreed sets none of its factor's columns.
+        """
+        source = as_source(rows, read)
+        values, count = self._evaluate(self.variables, source)
+        plain = None
+        if self.sparse_columns:
+            plain = read_sparse(source, self.sparse_columns)
+            count = plain.shape[0]
+        block = self.build(dict(enumerate(values)), plain, count, unknown)
+        return rescale(block, self.center, self.scale)
+
+    def offset(
+        self, rows: Any, read: ReadOptions | Mapping[str, Any] | None = None
+    ) -> Floats | float:
+        """The sum of the model's offsets for new rows; 0 if it has none."""
+        if not self.offsets:
+            return 0.0
+        total: Floats = np.sum(self._evaluate(self.offsets, as_source(rows, read))[0], axis=0)
+        return total
+
+    def build(
+        self,
+        values: dict[int, Values],
+        plain: Block | None,
+        rows: int,
+        unknown: Unknown = "error",
+    ) -> Block:
+        """The unscaled matrix, from the values of the variables, which it uses up."""
+        numbers = {at: self.variables[at].encode(values.pop(at), unknown) for at in list(values)}
+        if plain is not None and self.sparse_fill is not None:
+            gaps = np.isnan(plain.data)
+            plain.data[gaps] = np.array(self.sparse_fill)[plain.indices[gaps]]
+        levels = {at: len(v.levels) for at, v in enumerate(self.variables) if v.levels is not None}
+        terms = [()] * self.intercept + list(self.terms)
+        if plain is None:
+            return assemble_terms(terms, numbers, levels, rows, self.sparse)
+        return plain if self.sparse else plain.toarray(order="F")
+
+    def _width(self, at: int, skipped: int) -> int:
+        levels = self.variables[at].levels
+        return 1 if levels is None else max(len(levels) - skipped, 0)
+
+    def _spellings(self, at: int, skipped: int) -> list[str]:
+        variable = self.variables[at]
+        if variable.levels is None:
+            return [variable.name]
+        return [f"{variable.name}={level}" for level in variable.level_names()[skipped:]]
+
+    def _evaluate(self, variables: Iterable[Coded], source: Source) -> tuple[list[Values], int]:
+        expressions = [variable.expression for variable in variables]
+        types = {name: self.types[name] for e in expressions for name in names_in(e)}
+        if not types and self.sparse_columns:
+            return [], 0
+        frame = read_table(source, types or None)
+        columns: Mapping[str, Values] = {name: values_of(frame[name]) for name in types}
+        values = [evaluate(expression, columns, frame.height) for expression in expressions]
+        finite = [
+            v if isinstance(v, pl.Series) else np.where(np.isinf(v), np.nan, v) for v in values
+        ]
+        return finite, frame.height
+
+
+def bin_numbers(values: Floats, edges: Iterable[float]) -> Floats:
+    """Bin 0 lies below the first edge, and an edge belongs to the bin above it."""
+    return np.where(np.isnan(values), np.nan, np.searchsorted(list(edges), values, side="right"))

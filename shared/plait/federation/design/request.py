@@ -1,0 +1,107 @@
+"""What `FederatedTable.matrix` was asked for, as a formula and its options."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, get_args
+
+from plait.errors import InputError, UsageError
+from plait.federation.design.rows import Missing, Selection
+from plait.formula.expression import names_in
+from plait.formula.terms import Formula, Variable, parse_formula
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keywords of `FederatedTable.matrix`, which describes them."""
+
+    label: str | None = None
+    classes: bool = False
+    weights: str | None = None
+    offset: str | None = None
+    key: str | None = None
+    missing: Missing | None = None
+    categorical: Sequence[str] = ()
+    bins: Mapping[str, int | Sequence[float]] = field(default_factory=dict)
+    binning: Literal["width", "count"] = "width"
+    drop_first: bool = False
+    center: bool = False
+    scale: bool = False
+    sparse: bool | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A list of columns becomes a formula too, but for `plain` columns of a sparse file."""
+
+    formula: Formula
+    options: Options
+    weights: Variable | None
+    is_formula: bool = False
+    plain: Sequence[str] = ()
+
+    @property
+    def predictors(self) -> list[Variable]:
+        return list(dict.fromkeys(variable for term in self.formula.terms for variable in term))
+
+    @property
+    def companions(self) -> list[Variable]:
+        """What goes with each row beside the matrix: the label, the weight and the offsets."""
+        return [v for v in (self.formula.response, self.weights, *self.formula.offsets) if v]
+
+    @property
+    def missing(self) -> Missing:
+        # Two matrices of one table must not quietly end up with different rows. A formula brings
+        # its response along, so it can drop them as statisticians expect.
+        return self.options.missing or ("drop" if self.is_formula else "error")
+
+
+def column_or_expression(selection: Selection, text: str | None, what: str) -> Variable | None:
+    """A column, whatever characters its name holds, or else an expression."""
+    if text is None:
+        return None
+    if text in selection.columns:
+        return Variable.column(text)
+    try:
+        return Variable.parse(text, what)
+    except InputError:
+        if not set(text) & set("()<>=*+`"):
+            selection.resolve(text)  # it looks like a name, so say that there is no such column
+        raise
+
+
+def write_recipe(
+    selection: Selection, wanted: str | Sequence[str] | None, options: Options
+) -> Recipe:
+    if options.missing not in (None, *get_args(Missing)):
+        raise UsageError(f"`missing` must be one of {', '.join(get_args(Missing))}")
+    label = column_or_expression(selection, options.label, "label")
+    weights = column_or_expression(selection, options.weights, "weights")
+    offset = column_or_expression(selection, options.offset, "offset")
+    key = None if options.key is None else Variable.column(options.key)
+    reserved = [variable for variable in (label, weights, offset, key) if variable]
+    taken = {selection.resolve(name) for v in reserved for name in names_in(v.expression)}
+    others = [name for name in selection.columns.names if name not in taken]
+
+    plain: Sequence[str] = ()
+    is_formula = isinstance(wanted, str) and "~" in wanted
+    if isinstance(wanted, str) and is_formula:
+        formula = parse_formula(wanted, others, selection.resolve)
+        if formula.response and label:
+            raise UsageError("give a formula with a response, or a label, but not both")
+        label = formula.response or label
+    else:
+        names = others if wanted is None else [wanted] if isinstance(wanted, str) else list(wanted)
+        if not names:
+            raise InputError("a matrix needs at least one column")
+        factors = {selection.resolve(name) for name in (*options.categorical, *options.bins)}
+        if selection.columns.is_sparse and not factors:
+            plain, names = names, []
+        terms = [(Variable.column(name, selection.resolve(name) in factors),) for name in names]
+        formula = Formula(None, False, tuple(terms))
+    if is_formula and (options.categorical or options.bins or options.drop_first):
+        raise UsageError("`categorical`, `bins` and `drop_first` go with a list of columns")
+    if label and options.classes:
+        label = replace(label, factor=True)
+    offsets = (*formula.offsets, *([offset] if offset else []))
+    formula = replace(formula, response=label, offsets=offsets)
+    return Recipe(formula, options, weights, is_formula, plain)

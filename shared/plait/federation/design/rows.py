@@ -1,0 +1,167 @@
+"""Which rows of a table a matrix uses, and the values of its variables in those rows.
+
+A row is filtered out unless `where` is true of it and its weight is not zero. Of the others, it is
+incomplete if it lacks a value that is needed. When the table is split by columns, each variable
+has an owner, the first rank that holds all its columns, and the ranks agree on the rows.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Literal
+
+import numpy as np
+import polars as pl
+from scipy import sparse
+
+from plait.arrays import Mask
+from plait.errors import DataError, InputError
+from plait.federation.pooling.party import Party
+from plait.federation.schema.columns import Columns
+from plait.formula.evaluate import Values, evaluate, is_missing, take, type_of, values_of
+from plait.formula.expression import Expression, Name, names_in
+from plait.formula.terms import Variable
+from plait.readers import ColumnType
+from plait.spec.part import Axis
+
+Missing = Literal["error", "drop", "impute", "keep"]
+SITE = "site"
+
+
+class Selection:
+    """Collective. `load` takes the variables, `settle` fixes the rows."""
+
+    def __init__(self, party: Party, columns: Columns, axis: Axis) -> None:
+        self.party, self.columns, self.by_columns = party, columns, axis == "columns"
+        self.rank = party.group.rank
+        self.rows = columns.rows[self.rank]
+        self.types: dict[str, ColumnType] = {}
+        self.kinds: dict[Variable, ColumnType] = {}
+        self.values: dict[Variable, Values] = {}
+        self.plain: sparse.csr_array | None = None
+        self.plain_owners: list[int] = []
+        self.kept: Mask = np.ones(self.rows, bool)
+        self.filtered = self.incomplete = 0
+        self._read: dict[str, Values] = {}
+        self._holders: dict[str, set[int]] = {}
+        if self.by_columns:
+            for rank in range(party.group.size):
+                for name in columns.held(rank):
+                    self._holders.setdefault(name, set()).add(rank)
+
+    def is_site(self, name: str) -> bool:
+        """`site` is the name of a row's site, unless the table has a column of that name."""
+        return name == SITE and not self.by_columns and name not in self.columns
+
+    def resolve(self, name: str) -> str:
+        return name if self.is_site(name) else self.columns.resolve(name)
+
+    def owner(self, expression: Expression) -> int:
+        """The rank that evaluates an expression: this one, if the table is split by rows."""
+        if not self.by_columns:
+            return self.rank
+        names = list(names_in(expression))
+        ranks = set(range(self.party.group.size))
+        if ranks := ranks.intersection(*(self._holders[self.resolve(name)] for name in names)):
+            return min(ranks)
+        raise InputError(f"no one part holds all of {', '.join(map(repr, sorted(set(names))))}")
+
+    def load(self, variables: Iterable[Variable], conditions: Sequence[Expression]) -> None:
+        """Read and evaluate, and filter the rows by `conditions`."""
+        variables = list(dict.fromkeys(variables))
+        expressions = [*(variable.expression for variable in variables), *conditions]
+        names = list(dict.fromkeys(name for e in expressions for name in names_in(e)))
+        stored = [name for name in names if not self.is_site(name)]
+        found = self.columns.types(stored)
+        self.types = {name: "text" if self.is_site(name) else found[name] for name in names}
+        self.kinds = {v: type_of(v.expression, self.types) for v in variables}
+        if any(type_of(condition, self.types) != "boolean" for condition in conditions):
+            raise InputError("`where` must be a condition, such as age >= 40")
+        mine = [self.owner(expression) == self.rank for expression in expressions]
+        self._read = dict(self._read_columns(stored))
+        if len(stored) < len(names):
+            self._read[SITE] = pl.repeat(self.party.site, self.rows, dtype=pl.String, eager=True)
+        for variable, owned in zip(variables, mine, strict=False):
+            if owned:
+                self.values[variable] = evaluate(variable.expression, self._read, self.rows)
+        for condition, owned in zip(conditions, mine[len(variables) :], strict=True):
+            if owned:
+                self.kept &= np.asarray(evaluate(condition, self._read, self.rows)) == 1
+        self._agree_on_rows()
+
+    def load_sparse(self, names: Sequence[str]) -> None:
+        """Read columns of a sparse file, all at once."""
+        self.plain = self.columns.sparse(list(names))
+        self.plain_owners = [self.rank] * len(names)
+        if self.by_columns:  # a column that several parts hold is taken from its owner alone
+            self.plain_owners = [self.owner(Name(name)) for name in names]
+            held = np.array([self.columns.holds(name) for name in names])
+            self.plain = self.plain[:, np.array(self.plain_owners)[held] == self.rank]
+
+    def settle(
+        self, missing: Missing, needed: Collection[Variable], weights: Variable | None
+    ) -> None:
+        """Keep the rows that can be used. The `needed` variables are never imputed."""
+        if weights in self.values:
+            self.kept &= np.asarray(self.values[weights]) != 0
+        if weights:
+            self._agree_on_rows()
+        chosen = int(self.kept.sum())
+        undefined = []
+        for variable, values in self.values.items():
+            gaps, faults = self._gaps(variable, values)
+            if faults is not None:
+                undefined.append((variable, faults))
+            if gaps is not None:
+                self._treat(gaps, variable.label, missing, variable in needed)
+        if self.plain is not None and np.isnan(self.plain.data).any():
+            entries = np.flatnonzero(np.isnan(self.plain.data))
+            gaps = np.zeros(self.rows, bool)
+            gaps[np.searchsorted(self.plain.indptr, entries, side="right") - 1] = True
+            self._treat(gaps, "a feature", missing, needed=False)
+        self._read = {}
+        self._agree_on_rows()
+        for variable, faults in undefined:
+            self._refuse(faults, f"{variable.label} is not a finite number; `where` can skip rows")
+        if weights in self.values:
+            self._refuse(np.asarray(self.values[weights]) < 0, "a weight is negative")
+        used = int(self.kept.sum())
+        self.filtered, self.incomplete = self.rows - chosen, chosen - used
+        self.party.policy.check_rows(self.party.site, used)
+        if used < self.rows:
+            for variable, values in self.values.items():
+                self.values[variable] = take(values, self.kept)
+            self.plain = None if self.plain is None else self.plain[self.kept]
+
+    def _read_columns(self, names: list[str]) -> Iterator[tuple[str, Values]]:
+        if self.columns.is_sparse and names and "text" not in map(self.types.get, names):
+            block = self.columns.sparse(names).tocsc()
+            for at, name in enumerate(filter(self.columns.holds, names)):
+                yield name, block[:, [at]].toarray().ravel()
+            return
+        for frame in self.columns.batches(names):
+            yield from ((series.name, values_of(series)) for series in frame)
+
+    def _gaps(self, variable: Variable, values: Values) -> tuple[Mask | None, Mask | None]:
+        """Rows where a value is missing, and rows where the expression itself fails, as log(0)."""
+        gaps = is_missing(values)
+        if not variable.is_computed:
+            return (gaps if gaps.any() else None), None
+        inputs = [is_missing(self._read[name]) for name in set(names_in(variable.expression))]
+        explained = gaps & np.any(inputs, axis=0)
+        faults = (gaps if isinstance(values, pl.Series) else ~np.isfinite(values)) & ~explained
+        return (explained if explained.any() else None), (faults if faults.any() else None)
+
+    def _treat(self, gaps: Mask, label: str, missing: Missing, needed: bool) -> None:
+        if missing == "error":
+            self._refuse(gaps, f"{label} is missing; set `missing` to drop or impute")
+        elif missing == "drop" or needed:
+            self.kept &= ~gaps
+
+    def _refuse(self, faults: Mask, problem: str) -> None:
+        if len(rows := np.flatnonzero(faults & self.kept)):
+            raise DataError(f"{self.columns.place(int(rows[0]))}: {problem}")
+
+    def _agree_on_rows(self) -> None:
+        group = self.party.group
+        if self.by_columns and any(group.all_gather(not self.kept.all())):
+            self.party.disclose_rows("choosing rows of a table that is split by columns")
+            self.kept = group.all_reduce(self.kept.view(np.uint8), op="min").astype(bool)

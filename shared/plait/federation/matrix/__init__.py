@@ -1,0 +1,1 @@
+"""Arithmetic on a matrix whose pieces stay at their sites."""

@@ -1,0 +1,1 @@
+"""The one way out of a site, and the pooled statistics that are built on it."""

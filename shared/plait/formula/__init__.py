@@ -1,0 +1,1 @@
+"""Formulas and expressions: parsed against an allow-list, and evaluated over whole columns."""

@@ -1,0 +1,157 @@
+"""The type and the value of an expression, over whole columns.
+
+Numbers and truth values are float64 arrays with NaN for missing; text is a Polars series. What
+depends on a missing value is missing, as in SQL and R: `x > 0` is then neither true nor false,
+though `x > 0 or true` is true.
+"""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from plait.arrays import Floats, Mask
+from plait.errors import InputError
+from plait.formula.expression import COMPARISONS, Call, Constant, Expression, Name
+from plait.spec.read import ColumnType
+
+Values = Floats | pl.Series
+
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "/": np.divide,
+    "%": np.mod,
+    "negative": np.negative,
+    "pmin": np.minimum,
+    "pmax": np.maximum,
+    "abs": np.abs,
+    "log": np.log,
+    "log2": np.log2,
+    "log10": np.log10,
+    "log1p": np.log1p,
+    "exp": np.exp,
+    "sqrt": np.sqrt,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "sin": np.sin,
+    "cos": np.cos,
+    "**": lambda x, y: np.where(np.isnan(x) | np.isnan(y), np.nan, x**y),
+    "not": lambda x: 1 - x,
+    "and": lambda x, y: np.where((x == 0) | (y == 0), 0.0, x * y),
+    "or": lambda x, y: np.where((x == 1) | (y == 1), 1.0, x + y),
+}
+_COMPARE = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+
+
+def type_of(expression: Expression, types: Mapping[str, ColumnType]) -> ColumnType:
+    """Check an expression against its columns' types, which needs no rows."""
+    if isinstance(expression, Name):
+        return types[expression.name]
+    if isinstance(expression, Constant):
+        value = expression.value
+        return "text" if isinstance(value, str) else "boolean" if type(value) is bool else "number"
+    function = expression.function
+    typed = [(argument, type_of(argument, types)) for argument in expression.arguments]
+    if function in ("and", "or", "not", "ifelse"):
+        for argument, kind in typed[:1] if function == "ifelse" else typed:
+            if kind != "boolean":
+                found = _describe(argument, kind)
+                raise InputError(f"`{function}` needs a condition such as x > 0, not {found}")
+        if function != "ifelse":
+            return "boolean"
+        typed = typed[1:]
+    text = [_describe(*pair) for pair in typed if pair[1] == "text"]
+    if function in (*COMPARISONS, "in", "ifelse", "is_missing"):
+        if text and (others := [_describe(*pair) for pair in typed if pair[1] != "text"]):
+            raise InputError(f"`{function}` cannot mix {text[0]} with {others[0]}")
+        if function != "ifelse":
+            return "boolean"
+        return typed[0][1] if typed[0][1] == typed[1][1] else "number"
+    if text:
+        raise InputError(f"`{function}` needs numbers, not {text[0]}")
+    return "number"
+
+
+def evaluate(expression: Expression, columns: Mapping[str, Values], rows: int) -> Values:
+    """The values of a checked expression. A plain column is not copied."""
+    with np.errstate(all="ignore"):
+        values: Values = _evaluate(expression, columns)
+    if len(values) == rows:
+        return values
+    if isinstance(values, pl.Series):
+        return pl.repeat(values[0], rows, dtype=pl.String, eager=True)
+    return np.full(rows, values[0])
+
+
+def values_of(series: pl.Series) -> Values:
+    """Numbers are copied, since Polars keeps freed memory and NumPy hands it back at once."""
+    if series.dtype == pl.String:
+        return series
+    chunks = series.cast(pl.Float64).get_chunks()
+    return np.concatenate([np.empty(0), *(chunk.to_numpy() for chunk in chunks)])
+
+
+def is_missing(values: Values) -> Mask:
+    return values.is_null().to_numpy() if isinstance(values, pl.Series) else np.isnan(values)
+
+
+def take(values: Values, kept: Mask) -> Values:
+    return values.filter(pl.Series(kept)) if isinstance(values, pl.Series) else values[kept]
+
+
+def _describe(expression: Expression, kind: ColumnType) -> str:
+    if isinstance(expression, Name):
+        return f"the {kind} column {expression.name!r}"
+    return f"a {kind} value"
+
+
+def _evaluate(expression: Expression, columns: Mapping[str, Values]) -> Any:
+    """Constants are one row long, and stretch when they meet a column."""
+    if isinstance(expression, Name):
+        return columns[expression.name]
+    if isinstance(expression, Constant):
+        value = expression.value
+        return pl.Series([value]) if isinstance(value, str) else np.array([float(value)])
+    if expression.function == "in":
+        return _is_member(expression, columns)
+    arguments = [_evaluate(argument, columns) for argument in expression.arguments]
+    if expression.function in _COMPARE:
+        left, right = arguments
+        return _truth(_COMPARE[expression.function](left, right), left, right)
+    if expression.function == "is_missing":
+        return is_missing(arguments[0]).astype(np.float64)
+    if expression.function == "ifelse":
+        return _choose(*arguments)
+    return _ARITHMETIC[expression.function](*arguments)
+
+
+def _truth(answer: Any, *operands: Any) -> Any:
+    if isinstance(answer, pl.Series):
+        return values_of(answer)
+    return np.where(np.isnan(operands[0]) | np.isnan(operands[-1]), np.nan, answer)
+
+
+def _is_member(call: Call, columns: Mapping[str, Values]) -> Any:
+    values = _evaluate(call.arguments[0], columns)
+    members = [member.value for member in call.arguments[1:] if isinstance(member, Constant)]
+    found = values.is_in(members) if isinstance(values, pl.Series) else np.isin(values, members)
+    return _truth(found, values)
+
+
+def _choose(condition: Floats, yes: Any, no: Any) -> Any:
+    if not isinstance(yes, pl.Series):
+        return np.where(condition == 1, yes, np.where(condition == 0, no, np.nan))
+    choices = pl.concat([yes, no, pl.Series([None], dtype=pl.String)])
+    ours, theirs = np.arange(len(yes)), len(yes) + np.arange(len(no))
+    return choices.gather(np.select([condition == 1, condition == 0], [ours, theirs], -1))

@@ -1,0 +1,251 @@
+"""Model formulas in R's notation, such as `y ~ age * C(cp, ref=1) + log(chol) - 1`.
+
+A formula is a list of terms, and a term is a product of variables. A variable is a column or an
+expression. Parsing needs no data, so a bad formula is refused before any site is asked.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from plait.errors import InputError
+from plait.formula.expression import (
+    Call,
+    Expression,
+    Name,
+    names_in,
+    parse_expression,
+    read_constant,
+    read_expression,
+    read_operand,
+)
+from plait.formula.tokens import Tokens, quote
+
+MAX_TERMS = 5_000
+_FACTOR_MARKS = ("C", "factor", "as.factor")
+
+
+@dataclass(frozen=True)
+class Variable:
+    """`source` parses to `expression`; `label` is its name in results. `C()` makes it a factor.
+
+    `identity` is the expression in the table's own spelling, so that `Age` and `age` are equal.
+    """
+
+    identity: Expression
+    expression: Expression = field(compare=False)
+    source: str = field(compare=False)
+    label: str = field(compare=False)
+    factor: bool = False
+    reference: float | str | bool | None = None
+
+    @property
+    def is_computed(self) -> bool:
+        return not isinstance(self.expression, Name)
+
+    @classmethod
+    def column(cls, name: str, factor: bool = False) -> "Variable":
+        return cls(Name(name), Name(name), quote(name), name, factor)
+
+    @classmethod
+    def parse(cls, source: str, what: str) -> "Variable":
+        return _variable(parse_expression(source, what), source.strip(), str)
+
+
+Term = tuple[Variable, ...]
+
+
+@dataclass(frozen=True)
+class Formula:
+    response: Variable | None
+    intercept: bool
+    terms: tuple[Term, ...]
+    offsets: tuple[Variable, ...] = ()
+
+
+def parse_formula(
+    source: str, columns: Sequence[str] = (), resolve: Callable[[str], str] = str
+) -> Formula:
+    """Parse `response ~ terms` or `~ terms`.
+
+    A dot stands for those of `columns` that the response does not use. `resolve` gives the
+    table's spelling of a name.
+    """
+    return _Parser(source, columns, resolve).formula()
+
+
+def full_codings(formula: Formula, factors: Collection[Variable]) -> list[tuple[bool, ...]]:
+    """For each variable of each term, whether it is a factor that gets a column for every level.
+
+    A factor leaves out its reference level where the rest of its term is in the model already:
+    as a term of lower order, or within an earlier one that only adds factors to it. The rest of
+    a main effect is the intercept, so without one the first factor keeps all of its levels.
+    """
+    earlier: dict[frozenset[Variable], list[frozenset[Variable]]] = {}  # by their numeric part
+    if formula.intercept:
+        earlier[frozenset()] = [frozenset()]
+    codings = {}
+    for term in sorted(formula.terms, key=len):
+        whole = frozenset(term)
+        alike = earlier.setdefault(frozenset(v for v in term if v not in factors), [])
+        codings[term] = tuple(
+            v in factors and not any(whole - {v} <= other for other in alike) for v in term
+        )
+        alike.append(whole)
+    return [codings[term] for term in formula.terms]
+
+
+def _variable(expression: Expression, source: str, resolve: Callable[[str], str]) -> Variable:
+    label = expression.name if isinstance(expression, Name) else source
+    return Variable(_respelled(expression, resolve), expression, source, label)
+
+
+def _respelled(expression: Expression, resolve: Callable[[str], str]) -> Expression:
+    if isinstance(expression, Call):
+        arguments = tuple(_respelled(argument, resolve) for argument in expression.arguments)
+        return replace(expression, arguments=arguments)
+    return Name(resolve(expression.name)) if isinstance(expression, Name) else expression
+
+
+def _distinct(terms: Iterable[Term]) -> list[Term]:
+    found: dict[frozenset[Variable], Term] = {}
+    for term in terms:
+        found.setdefault(frozenset(term), term)
+    _limit(len(found))
+    return list(found.values())
+
+
+def _limit(terms: int, most: int = MAX_TERMS) -> None:
+    if terms > most:
+        raise InputError(f"bad formula: it expands to more than {MAX_TERMS:,} terms")
+
+
+def _products(left: list[Term], right: list[Term]) -> list[Term]:
+    _limit(len(left) * len(right), 4 * MAX_TERMS)
+    return _distinct(tuple(dict.fromkeys(a + b)) for a in left for b in right)
+
+
+def _crossed(left: list[Term], right: list[Term]) -> list[Term]:
+    return sorted(_distinct([*left, *right, *_products(left, right)]), key=len)
+
+
+class _Parser:
+    """From the loosest operator to the tightest: `+` and `-`, `*` and `/`, `:`, `^`."""
+
+    def __init__(self, source: str, columns: Sequence[str], resolve: Callable[[str], str]) -> None:
+        self.tokens = Tokens(source, "formula")
+        self.columns, self.resolve = columns, resolve
+        self.intercept = True
+        self.offsets: list[Variable] = []
+
+    def formula(self) -> Formula:
+        response = None if self.tokens.peek().text == "~" else self.response()
+        self.tokens.expect("~")
+        terms = self.sum(outermost=True)
+        self.tokens.expect("")
+        if response and any(v.identity == response.identity for term in terms for v in term):
+            raise InputError(f"bad formula: the response {response.label!r} is also a predictor")
+        return Formula(response, self.intercept, tuple(terms), tuple(self.offsets))
+
+    def response(self) -> Variable:
+        first = self.tokens.peek()
+        if self.at_call(*_FACTOR_MARKS):
+            response = self.factor()
+        else:
+            response = _variable(
+                read_expression(self.tokens), self.tokens.since(first), self.resolve
+            )
+        used = set(names_in(response.identity))
+        if not used:
+            raise self.tokens.error("the response names no column", first)
+        self.columns = [name for name in self.columns if name not in used]
+        return response
+
+    def sum(self, outermost: bool = False) -> list[Term]:
+        terms: dict[frozenset[Variable], Term] = {}
+        sign: str | None = self.tokens.accept("+", "-") or "+"
+        while sign:
+            if outermost and (digit := self.tokens.accept("0", "1")):
+                self.intercept = (digit == "1") == (sign == "+")
+            elif outermost and sign == "+" and self.at_call("offset"):
+                self.offsets.append(self.argument())
+                self.tokens.expect(")")
+            else:
+                for term in self.product():
+                    if sign == "+":
+                        terms.setdefault(frozenset(term), term)
+                    else:
+                        terms.pop(frozenset(term), None)
+                _limit(len(terms))
+            sign = self.tokens.accept("+", "-")
+        return list(terms.values())
+
+    def product(self) -> list[Term]:
+        terms = self.interaction()
+        while operator := self.tokens.accept("*", "/"):
+            right = self.interaction()
+            if operator == "*":
+                terms = _crossed(terms, right)
+            else:
+                outer = tuple(dict.fromkeys(v for term in terms for v in term))
+                terms = _distinct([*terms, *_products([outer], right)])
+        return terms
+
+    def interaction(self) -> list[Term]:
+        terms = self.power()
+        while self.tokens.accept(":"):
+            terms = _products(terms, self.power())
+        return terms
+
+    def power(self) -> list[Term]:
+        dot = self.tokens.peek().text == "."
+        base = terms = self.atom()
+        if self.tokens.accept("^", "**"):
+            if len(base) == 1 and not dot:
+                # R would quietly take x^2 for x, which is never what was meant.
+                raise self.tokens.error("^ crosses the terms of a sum; for a power write I(x^2)")
+            if self.tokens.peek().text not in tuple("123456789"):
+                raise self.tokens.unexpected("an order from 1 to 9")
+            for _ in range(int(self.tokens.take().text) - 1):
+                terms = _crossed(terms, base)
+        return terms
+
+    def atom(self) -> list[Term]:
+        first = self.tokens.peek()
+        if self.tokens.accept("("):
+            with self.tokens.nested():
+                terms = self.sum()
+            if self.tokens.peek().text in ("<", "<=", ">", ">=", "==", "!="):
+                raise self.tokens.error("a comparison goes inside I()")
+            self.tokens.expect(")")
+            return terms
+        if self.tokens.accept("."):
+            return [(Variable.column(name),) for name in self.columns]
+        if self.at_call(*_FACTOR_MARKS):
+            return [(self.factor(),)]
+        if self.at_call("offset"):
+            raise self.tokens.error("offset() can only be added, as a term by itself")
+        variable = _variable(read_operand(self.tokens), self.tokens.since(first), self.resolve)
+        if not any(names_in(variable.expression)):
+            problem = "a term must name a column; arithmetic goes in I(), and names in `backticks`"
+            raise self.tokens.error(problem, first)
+        return [(variable,)]
+
+    def at_call(self, *functions: str) -> bool:
+        return self.tokens.peek().text in functions and self.tokens.peek(1).text == "("
+
+    def argument(self) -> Variable:
+        """The first argument of the call at the cursor."""
+        self.tokens.take()
+        self.tokens.expect("(")
+        first = self.tokens.peek()
+        return _variable(read_expression(self.tokens), self.tokens.since(first), self.resolve)
+
+    def factor(self) -> Variable:
+        inner, reference = self.argument(), None
+        if self.tokens.accept(","):
+            if not self.tokens.accept("ref", "reference"):
+                raise self.tokens.unexpected("ref=LEVEL")
+            self.tokens.expect("=")
+            reference = read_constant(self.tokens).value
+        self.tokens.expect(")")
+        return replace(inner, factor=True, reference=reference)

@@ -1,0 +1,1 @@
+"""The file formats. Each gives a `Table`."""

@@ -1,0 +1,235 @@
+"""Where the table lies in a text file, judged from its first lines."""
+
+import csv
+import re
+from collections import Counter
+from dataclasses import dataclass
+from itertools import islice, pairwise
+
+from plait.errors import DataError
+from plait.readers.formats.text import offset_of_line
+from plait.readers.limits import MAX_LINE_BYTES
+from plait.readers.names import fold
+from plait.readers.types.cells import Kind, Notation, judge
+from plait.spec.read import ReadOptions
+
+_SAMPLE_BYTES = 64 << 10
+_SAMPLE_ROWS = 60
+_JUDGED_COLUMNS = 100
+_SEPARATORS = "\t;|,"  # A tie goes to the earlier, since commas may be decimal marks.
+_NUMBERS = {Kind.INTEGER, Kind.FRACTION, Kind.AMBIGUOUS, Kind.BOOLEAN}
+_YEARS = frozenset(range(1900, 2100))
+
+csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`skipped` lines lie above the table, and the data starts after line `above_data`."""
+
+    separator: str
+    skipped: int
+    above_data: int
+    header: list[str] | None
+    width: int
+
+
+@dataclass(frozen=True)
+class _Row:
+    start: int
+    stop: int
+    cells: list[str]
+
+    @property
+    def filled(self) -> list[str]:
+        return [cell for cell in self.cells if cell]
+
+
+def split_on_spaces(line: str) -> list[str]:
+    """The cells of a line that runs of spaces or tabs divide."""
+    return [quoted or bare for quoted, bare in re.findall(r'"([^"]*)"|(\S+)', line)]
+
+
+def detect_layout(data: bytes, options: ReadOptions, where: str) -> Layout | None:
+    """The layout of a file, or None if it holds no table at all."""
+    skipped, separator = options.skip_rows or 0, options.separator
+    lines = _first_lines(data, skipped)
+    if lines and (hint := re.fullmatch(r'"?sep=([ -~\t])"?\s*', lines[0])):
+        skipped, separator, lines = skipped + 1, separator or hint[1], lines[1:]
+    separator = separator or _detect_separator(lines, options)
+    rows = _split(lines, separator)
+    if not rows:
+        return None
+    if options.skip_rows is None:
+        rows = rows[_count_titles(rows, options) :]
+    first = rows[0]
+    has_header = options.header
+    if has_header is None:
+        has_header = _is_header(rows, options, f"{where}, line {skipped + first.start + 1}")
+    above = skipped + first.start
+    if not has_header:
+        return Layout(separator, above, above, None, len(first.cells))
+    header = [first.cells[0].removeprefix("# "), *first.cells[1:]]
+    return Layout(separator, above, skipped + first.stop, header, len(header))
+
+
+def is_own_header(data: bytes, layout: Layout) -> bool:
+    """Whether the lines of a layout's header are those that are found with no read options."""
+    try:
+        plain = detect_layout(data, ReadOptions(), "")
+    except DataError:
+        return False
+    lines = (layout.skipped, layout.above_data)
+    return plain is not None and (plain.skipped, plain.above_data) == lines
+
+
+def _first_lines(data: bytes, skipped: int) -> list[str]:
+    start = stop = offset_of_line(data, skipped)
+    # Blank lines do not count towards the sample, and a wide file still gives a few lines.
+    text = re.compile(rb'[^\s,;"][^\n]*\n')
+    for count, line in enumerate(islice(text.finditer(data, start), _SAMPLE_ROWS)):
+        if count > 5 and stop - start > _SAMPLE_BYTES:
+            break
+        stop = line.end()
+    return [line + "\n" for line in data[start:stop].decode().split("\n")[:-1]]
+
+
+def _split(lines: list[str], separator: str) -> list[_Row]:
+    if separator == " ":
+        rows = [_Row(at, at + 1, split_on_spaces(line)) for at, line in enumerate(lines)]
+    else:
+        rows, start = [], 0
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        try:
+            for cells in reader:
+                rows.append(_Row(start, reader.line_num, [cell.strip() for cell in cells]))
+                start = reader.line_num
+        except csv.Error:
+            pass  # An endless quote ends the sample. Reading the rows reports it with its line.
+    return [row for row in rows if any(row.cells)]
+
+
+def _usual_width(rows: list[_Row]) -> int:
+    """The commonest width. Lines above the first with several cells may be titles."""
+    start = next((at for at, row in enumerate(rows) if len(row.cells) > 1), 0)
+    widths = Counter(len(row.cells) for row in rows[start:])
+    return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def _detect_separator(lines: list[str], options: ReadOptions) -> str:
+    text = "".join(lines)
+    if len(options.names or []) < 2 and _is_one_column_with_commas(lines):
+        return ";"
+    scores = {}
+    for separator in filter(text.__contains__, _SEPARATORS):
+        if separator == options.decimal and '"' not in text:
+            continue
+        rows = _split(lines, separator)
+        if (width := _usual_width(rows)) > 1:
+            scores[separator] = sum(len(row.cells) == width for row in rows)
+    if scores:
+        return max(scores, key=scores.__getitem__)
+    rows = [row for row in _split(lines, " ") if not row.cells[0].startswith("#")]
+    is_even = len({len(row.cells) for row in rows}) == 1 and len(rows[0].cells) > 1
+    if is_even and any(map(_is_number, rows[-1].cells)):
+        return " "
+    return ";" if options.decimal == "," else ","
+
+
+def _is_one_column_with_commas(lines: list[str]) -> bool:
+    """A name over numbers with decimal commas would otherwise pass for a title over two columns."""
+    name, *cells = [line.strip() for line in lines if line.strip()] or [""]
+    if judge(name, Notation())[0] != Kind.WORD or re.search("[,;|\t]", name):
+        return False
+    divided = [cell for cell in cells if re.search("[,;|\t]", cell)]
+    return bool(divided) and all(re.fullmatch(r"[-+]?\d+,\d+", cell) for cell in divided)
+
+
+def _is_number(cell: str) -> bool:
+    return judge(cell, Notation(None))[0] in _NUMBERS
+
+
+def _heads_numbers(row: _Row, below: list[_Row]) -> bool:
+    """Whether a row has a word at the top of a column of numbers."""
+    for at, cell in enumerate(row.cells[:_JUDGED_COLUMNS]):
+        if judge(cell, Notation(None))[0] == Kind.WORD:
+            column = [other.cells[at] for other in below[:20] if any(other.cells[at : at + 1])]
+            if 2 * sum(map(_is_number, column)) > len(column):
+                return True
+    return False
+
+
+def _count_titles(rows: list[_Row], options: ReadOptions) -> int:
+    """How many rows lie above the table. A row that may be data is never counted."""
+    width = _usual_width(rows)
+    used = max(len(row.filled) for row in rows if len(row.cells) == width)
+    notes = 0
+    for at, (row, following) in enumerate(pairwise(rows)):
+        is_narrow = len(row.cells) < width and len(row.filled) < used
+        is_comment = row.cells[0].startswith("#") and len(row.cells) != width
+        is_lone = len(row.filled) == 1 and used > 1
+        is_thin = is_lone or 2 * len(row.filled) <= used or len(set(row.filled)) < len(row.filled)
+        if _is_number(row.filled[0]) or not (is_narrow or is_comment or is_thin):
+            break
+        if not row.cells[0] and len(set(row.filled)) == len(row.cells) - 1 >= used - 1:
+            break  # A header over a row index lacks its first name.
+        if notes == at and (is_comment or (is_narrow and is_lone)):
+            notes += 1
+        if options.header is not False and _names_all(following, rows[at + 2 :], used, options):
+            return at + 1
+    return notes
+
+
+def _names_all(row: _Row, below: list[_Row], used: int, options: ReadOptions) -> bool:
+    """Whether a row below a title is plainly the header."""
+    names = row.filled
+    if len(set(names)) < len(names) or len(names) < max(used - (not row.cells[0]), 2):
+        return False
+    if any(map(_is_number, names[:_JUDGED_COLUMNS])):
+        return False
+    if options.names is not None and options.header is None:
+        return _stands_for(options.names, row, below)
+    return _heads_numbers(row, below) or not _recurs(row, below)
+
+
+def _stands_for(names: list[str], row: _Row, below: list[_Row]) -> bool:
+    """Whether a row is a header that the given names repeat or replace."""
+    if 2 * len({*map(fold, row.filled)} & {*map(fold, names)}) > len(names):
+        return True
+    words = [judge(cell, Notation(None))[0] == Kind.WORD for cell in row.filled]
+    return all(words) and len(words) > 1 and _heads_numbers(row, below)
+
+
+def _recurs(row: _Row, below: list[_Row]) -> bool:
+    """Whether a row's cells come again in their columns, as levels do and names do not."""
+    return any(
+        cell and cell == again
+        for other in below
+        if other.cells != row.cells
+        for cell, again in zip(row.cells, other.cells, strict=False)
+    )
+
+
+def _is_header(rows: list[_Row], options: ReadOptions, where: str) -> bool:
+    first, below = rows[0], rows[1:]
+    if options.names is not None:
+        return _stands_for(options.names, first, below)
+    cells = first.filled[:_JUDGED_COLUMNS]
+    numbers = list(filter(_is_number, cells))
+    rising = _rising_integers(numbers)
+    if _heads_numbers(first, below):
+        if rising or 2 * len(numbers) < len(cells):
+            return True
+    elif not numbers:
+        if not _recurs(first, below):
+            return True
+    elif len(rising) < 2 or not (rising == [*range(len(rising))] or {*rising} <= _YEARS):
+        return False
+    raise DataError(f"{where}: this may be the header or a row of data; set `header`")
+
+
+def _rising_integers(cells: list[str]) -> list[int]:
+    """The cells' values, if they rise as the numbers do that name columns."""
+    numbers = [int(cell) for cell in cells if re.fullmatch("[0-9]{1,4}", cell)]
+    is_rising = len(numbers) == len(cells) and all(a < b for a, b in pairwise(numbers))
+    return numbers if is_rising else []

@@ -1,0 +1,61 @@
+"""What every format gives: named columns of cells as the file holds them."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import polars as pl
+
+from plait.errors import DataError
+from plait.readers.limits import MAX_COLUMNS
+from plait.readers.names import tidy
+from plait.readers.types.cells import Notation
+
+
+class Table(ABC):
+    """One file. `rows` are those still wanted, and positions count from the first of them."""
+
+    notation = Notation()
+    is_typed = True
+    has_forced_names = False
+    """Whether the read options made names of a line that would not have passed for a header."""
+
+    def __init__(self, where: str, names: list[str], rows: int, detected: dict[str, Any]) -> None:
+        self.where = where
+        self.names = names
+        self.rows = range(rows)
+        self.detected = detected
+
+    @abstractmethod
+    def read(self, names: Sequence[str]) -> list[pl.Series]:
+        """The cells of some columns."""
+
+    def is_numeric(self, name: str) -> bool:
+        """Whether the format alone shows that a column holds quantities."""
+        return False
+
+    def narrow(self, rows: range) -> None:
+        """Give up all rows but these. It is called once at most."""
+        self.rows = rows
+
+    def place(self, position: int) -> str:
+        """Where a row is, for a message."""
+        return f"{self.where}, row {self.rows[position] + 1}"
+
+
+def name_columns(found: Sequence[str], given: list[str] | None, where: str) -> dict[str, int]:
+    """Each column's position by its name. One without a name, such as a row index, is left out."""
+    if len(found) > MAX_COLUMNS:
+        raise DataError(f"{where}: {len(found):,} columns, and the limit is {MAX_COLUMNS:,}")
+    if given is not None and len(given) != len(found):
+        raise DataError(f"{where}: `names` has {len(given)} names for {len(found)} columns")
+    names = [tidy(name) for name in given or found]
+    for name, count in Counter(names).items():
+        if name and count > 1:
+            first = names.index(name)
+            raise DataError(
+                f"{where}: columns {first + 1} and {names.index(name, first + 1) + 1} have the "
+                "same name; rename one, or set `names` or `header`"
+            )
+    return {name: position for position, name in enumerate(names) if name}

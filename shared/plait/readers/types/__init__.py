@@ -1,0 +1,1 @@
+"""What a cell means, and which type a column has."""
