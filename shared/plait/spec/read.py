@@ -28,6 +28,7 @@ class ReadOptions(StrictModel):
     names: list[str] | None = None
     missing: list[str] | dict[str, list[str]] | None = None
     separator: str | None = None
+    quote: Literal['"', "'", "none"] | None = None
     decimal: Literal[".", ","] | None = None
     encoding: str | None = None
     skip_rows: int | None = Field(default=None, ge=0)
@@ -66,6 +67,11 @@ class ReadOptions(StrictModel):
         if len(separator) != 1 or not separator.isascii() or separator in '"\r\n\0':
             raise ValueError("must be one ASCII character other than a quote, `tab` or `space`")
         return separator
+
+    @field_validator("quote", mode="before")
+    @classmethod
+    def _spell_quote(cls, quote: Any) -> Any:
+        return "none" if quote is False or quote == "" else quote
 
     @field_validator("encoding")
     @classmethod
