@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from plait.algorithms.fitted import MODEL_FILE, Model, Rows, apply, find_algorithm
+from plait.algorithms.common.fitted import MODEL_FILE, Model, Rows, apply, find_algorithm
 from plait.arrays import Block, rescale
 from plait.errors import DataError, InputError
 from plait.federation.design.encoding import Encoding, Unknown

@@ -31,7 +31,7 @@ async def predict_rows(
 
 def _answer(id: str, files: Mapping[str, Path], request: PredictRequest) -> JSONResponse:
     # A coordinator that is never asked for a prediction loads neither Polars nor SciPy.
-    from plait.algorithms.fitted import MODEL_FILE, Model, find_builtin
+    from plait.algorithms.common.fitted import MODEL_FILE, Model, find_builtin
     from plait.predict import predict
 
     def read(name: str) -> bytes:

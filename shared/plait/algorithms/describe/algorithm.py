@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 from pydantic import Field
 
+from plait.algorithms.common.params import Where
 from plait.algorithms.describe.pooling import Figures, pool, pool_counts, withheld_figures
 from plait.algorithms.describe.summary import (
     SMALL_COUNT,
@@ -17,7 +18,6 @@ from plait.algorithms.describe.summary import (
     summarise,
     withhold_all,
 )
-from plait.algorithms.params import Where
 from plait.errors import DataError, InputError
 from plait.federation.pooling.levels import level_name, lookalike_warning
 from plait.federation.pooling.quantiles import quantiles

@@ -6,10 +6,10 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
+from plait.algorithms.common.fitted import Model, Outputs, Rows, apply, find_algorithm
+from plait.algorithms.common.params import Where
+from plait.algorithms.common.reporting import account, refuse_rows
 from plait.algorithms.evaluate.scores import Scorer
-from plait.algorithms.fitted import Model, Outputs, Rows, apply, find_algorithm
-from plait.algorithms.params import Where
-from plait.algorithms.reporting import account, refuse_rows
 from plait.arrays import Floats
 from plait.errors import InputError
 from plait.federation import DesignMatrix

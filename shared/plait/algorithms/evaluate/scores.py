@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from plait.algorithms.common.fitted import Outputs
 from plait.algorithms.evaluate.auc import Sample, area
-from plait.algorithms.fitted import Outputs
 from plait.arrays import Floats
 from plait.task import Task
 

@@ -5,8 +5,8 @@ from typing import Self
 
 from pydantic import Field, field_validator, model_validator
 
+from plait.algorithms.common.params import Where
 from plait.algorithms.glm.families import FAMILIES, FamilyName, LinkName
-from plait.algorithms.params import Where
 from plait.formula.expression import parse_expression
 from plait.formula.terms import parse_formula
 from plait.spec.strict import StrictModel

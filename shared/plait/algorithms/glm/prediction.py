@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from plait.algorithms.fitted import Model, Outputs, Rows
+from plait.algorithms.common.fitted import Model, Outputs, Rows
 from plait.algorithms.glm.families import LINKS
 
 

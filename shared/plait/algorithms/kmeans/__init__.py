@@ -1,5 +1,5 @@
 """k-means clustering by Lloyd's iterations."""
 
-from plait.algorithms.kmeans.model import KmeansParams, kmeans
+from plait.algorithms.kmeans.job import KmeansParams, kmeans
 
 __all__ = ["KmeansParams", "kmeans"]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from plait.algorithms.coordinates import squared_norms
+from plait.algorithms.common.coordinates import squared_norms
 from plait.arrays import Floats, is_sparse, strips
 from plait.compiled import compiled
 

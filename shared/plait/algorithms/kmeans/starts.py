@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from plait.algorithms.coordinates import squared_norms
+from plait.algorithms.common.coordinates import squared_norms
 from plait.algorithms.kmeans.geometry import distances_to_all, strips_of
 from plait.algorithms.kmeans.points import Points
 from plait.arrays import Floats, is_sparse

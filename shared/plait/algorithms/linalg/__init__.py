@@ -1,6 +1,6 @@
 """Aggregates and matrix products of the pooled table."""
 
-from plait.algorithms.linalg.operations import linalg
+from plait.algorithms.linalg.job import linalg
 from plait.algorithms.linalg.params import LinalgParams
 
 __all__ = ["LinalgParams", "linalg"]

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from plait.algorithms.params import Where
+from plait.algorithms.common.params import Where
 from plait.spec.strict import StrictModel
 
 AGGREGATES = ("sum", "mean", "var", "min", "max")

@@ -4,8 +4,8 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from plait.algorithms.common.params import Categorical, Missing, Names, Where, check_label
 from plait.algorithms.linear.losses import LossName
-from plait.algorithms.params import Categorical, Missing, Names, Where, check_label
 from plait.spec.strict import StrictModel
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from plait.algorithms.coordinates import large_offsets, require_finite, subtract
+from plait.algorithms.common.coordinates import large_offsets, require_finite, subtract
 from plait.algorithms.linear.losses import LOSSES, Loss
 from plait.algorithms.linear.params import LinearParams
 from plait.arrays import Floats, is_sparse, strips

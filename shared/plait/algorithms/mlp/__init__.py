@@ -1,5 +1,5 @@
 """A neural network for classification or regression on a federated table."""
 
-from plait.algorithms.mlp.model import mlp
+from plait.algorithms.mlp.job import mlp
 
 __all__ = ["mlp"]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from plait.algorithms.fitted import class_names
+from plait.algorithms.common.fitted import class_names
 from plait.algorithms.mlp.params import MlpParams
 from plait.arrays import is_sparse
 from plait.errors import DataError, InputError

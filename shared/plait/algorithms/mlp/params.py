@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from plait.algorithms.params import Categorical, Missing, Names, Where, check_label
+from plait.algorithms.common.params import Categorical, Missing, Names, Where, check_label
 from plait.spec.strict import StrictModel
 
 Width = Annotated[int, Field(ge=1)]

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from plait.algorithms.fitted import Model, Outputs, Rows, class_names
+from plait.algorithms.common.fitted import Model, Outputs, Rows, class_names
+from plait.algorithms.common.reporting import account, stored_encoding
 from plait.algorithms.linear.exact import fit_by_lbfgs
 from plait.algorithms.linear.params import LinearParams
 from plait.algorithms.linear.problem import Problem
 from plait.algorithms.linear.sgd import fit_by_sgd
-from plait.algorithms.reporting import account, stored_encoding
 from plait.errors import DataError, InputError
 from plait.federation import DesignMatrix
 from plait.task import Task, algorithm

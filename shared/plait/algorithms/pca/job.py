@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 from scipy import linalg
 
-from plait.algorithms.coordinates import (
+from plait.algorithms.common.coordinates import (
     PointParams,
     from_encoded,
     read_points,
@@ -15,8 +15,8 @@ from plait.algorithms.coordinates import (
     squared_norms,
     to_encoded,
 )
-from plait.algorithms.fitted import Model, Outputs, Rows
-from plait.algorithms.reporting import account, stored_encoding
+from plait.algorithms.common.fitted import Model, Outputs, Rows
+from plait.algorithms.common.reporting import account, stored_encoding
 from plait.arrays import Floats, is_sparse
 from plait.errors import DataError, InputError
 from plait.task import Task, algorithm

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 from scipy import sparse
 
-from plait.algorithms.params import Categorical, Missing, Names, Where
+from plait.algorithms.common.params import Categorical, Missing, Names, Where
 from plait.arrays import Floats, is_sparse
 from plait.errors import DataError, InputError
 from plait.federation import DesignMatrix, Encoding

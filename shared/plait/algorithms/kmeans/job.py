@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from plait.algorithms.coordinates import (
+from plait.algorithms.common.coordinates import (
     PointParams,
     from_encoded,
     large_offsets,
@@ -16,11 +16,11 @@ from plait.algorithms.coordinates import (
     subtract,
     to_encoded,
 )
-from plait.algorithms.fitted import Model, Outputs, Rows
+from plait.algorithms.common.fitted import Model, Outputs, Rows
+from plait.algorithms.common.reporting import account, stored_encoding
 from plait.algorithms.kmeans.geometry import assign, distances_to_own
 from plait.algorithms.kmeans.points import Clusters, Points
 from plait.algorithms.kmeans.starts import PlusPlus, Splitting
-from plait.algorithms.reporting import account, stored_encoding
 from plait.arrays import Floats
 from plait.errors import InputError
 from plait.federation import DesignMatrix

@@ -6,13 +6,13 @@ import numpy as np
 import safetensors.numpy
 from scipy import special
 
-from plait.algorithms.fitted import Model, Outputs, Rows
+from plait.algorithms.common.fitted import Model, Outputs, Rows
+from plait.algorithms.common.reporting import account, stored_encoding
 from plait.algorithms.mlp.batches import Batches
 from plait.algorithms.mlp.examples import Examples, read_examples
 from plait.algorithms.mlp.network import Network, count_weights, losses
 from plait.algorithms.mlp.params import MlpParams
 from plait.algorithms.mlp.training import diverged, train
-from plait.algorithms.reporting import account, stored_encoding
 from plait.errors import InputError
 from plait.task import Task, algorithm
 

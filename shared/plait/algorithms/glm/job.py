@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from plait.algorithms.common.reporting import refuse_rows, stored_encoding
 from plait.algorithms.glm.families import FAMILIES, LINKS
 from plait.algorithms.glm.fit import Fit
 from plait.algorithms.glm.params import GlmParams
 from plait.algorithms.glm.prediction import predict_means
 from plait.algorithms.glm.summary import as_csv, coefficients, term_table, warnings_of
 from plait.algorithms.glm.sums import Problem
-from plait.algorithms.reporting import refuse_rows, stored_encoding
 from plait.errors import DataError, InputError
 from plait.federation import DesignMatrix
 from plait.task import Task, algorithm

@@ -1,0 +1,5 @@
+"""Principal component analysis."""
+
+from plait.algorithms.pca.job import PcaParams, pca
+
+__all__ = ["PcaParams", "pca"]
