@@ -1,6 +1,7 @@
-"""Runs the benchmarks one after another prints one table and draws a chart of it.
+"""Runs the benchmarks one after another, prints one table and draws a chart of it.
 
-A benchmark is a module here with a function `figures()` that yields `Figure`s.
+A benchmark is a module here with a function `figures()` that yields `Figure`s. A figure may
+carry a target. The exit status is 1 if any target is missed.
 """
 
 import argparse
