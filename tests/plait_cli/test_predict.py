@@ -30,6 +30,15 @@ def test_a_saved_folder_predicts_without_a_cluster(plait, tmp_path):
     assert "model.json" in plait("predict", ".", "new.csv").err
 
 
+def test_a_class_named_like_a_formula_is_printed_as_text(plait, tmp_path):
+    table = {"x": [-3.0, -2.0, 1.0, -1.0, 2.0, 3.0], "y": ["=1+1"] * 3 + ["b"] * 3}
+    fit = run(linear, {"loss": "softmax", "label": "y"}, [table])
+    (tmp_path / "model.json").write_bytes(fit.artifacts["model.json"])
+    (tmp_path / "new.csv").write_text("x\n-9\n9\n")
+    rows = csv.reader(plait("predict", ".", "new.csv").out.splitlines())
+    assert [row[0] for row in rows] == ["prediction", "'=1+1", "b"]
+
+
 def test_a_job_predicts_files_with_its_names_and_missing_markers(plait, tmp_path, redis_url):
     (tmp_path / "old.data").write_text("1,3\n2,5\n6,13\n")
     (tmp_path / "bare.data").write_text("4,0\n999,0\n")

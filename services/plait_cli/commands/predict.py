@@ -1,7 +1,5 @@
 """The command that applies a model to a file. The model is fetched, and the rows stay here."""
 
-import csv
-import io
 import tempfile
 from collections.abc import Iterator, Mapping
 from enum import StrEnum
@@ -10,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from plait.csv_output import to_csv
 from plait.errors import InputError
 from plait_cli.options import DEFAULT_URL, AsJson, Ca, Token, Url, connect, flag
 from plait_cli.terminal import say, show, show_json
@@ -128,9 +127,7 @@ def _inherited(
 
 def _as_csv(outputs: Mapping[str, list[Any]]) -> str:
     headings, columns = zip(*_columns(outputs), strict=True)
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([headings, *zip(*columns, strict=True)])
-    return text.getvalue().removesuffix("\n")
+    return to_csv(headings, zip(*columns, strict=True)).removesuffix("\n")
 
 
 def _columns(outputs: Mapping[str, list[Any]]) -> Iterator[tuple[str, list[Any]]]:

@@ -1,7 +1,5 @@
 """From a finished fit to the table of coefficients and the warnings that go with it."""
 
-import csv
-import io
 from collections.abc import Iterator
 from itertools import compress
 from typing import Any
@@ -12,6 +10,7 @@ from scipy.special import ndtr, ndtri, stdtr, stdtrit
 from plait.algorithms.glm.fit import Fit
 from plait.algorithms.glm.params import GlmParams
 from plait.arrays import Floats
+from plait.csv_output import to_csv
 from plait.federation import DesignMatrix
 from plait.spec.strict import listed
 
@@ -56,16 +55,7 @@ def term_table(
 
 
 def as_csv(terms: list[dict[str, Any]]) -> bytes:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(terms[0]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(term | {"term": _as_text(term["term"])} for term in terms)
-    return text.getvalue().encode()
-
-
-def _as_text(cell: str) -> str:
-    """A column's name comes from a site, and a spreadsheet must not run it as a formula."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+    return to_csv(terms[0], (term.values() for term in terms)).encode()
 
 
 def warnings_of(fit: Fit, design: DesignMatrix) -> Iterator[str]:
