@@ -1,7 +1,8 @@
 """The process from which tasks are forked, so that each starts in milliseconds.
 
 It imports the libraries and runs nothing: a child that is forked after a Polars query or a torch
-operation hangs. It has one thread. When its worker goes, it kills the tasks and ends.
+operation hangs. It starts no thread of its own. Importing Polars starts a few for housekeeping,
+which a task does without. When the worker goes, the fork server kills the tasks and ends.
 
 A request is a task's number and a signal for it. Signal 0 starts it, and comes with its socket.
 """
@@ -21,6 +22,7 @@ import signal
 import socket
 import sys
 import traceback
+import warnings
 from contextlib import suppress
 from typing import NoReturn
 
@@ -102,8 +104,9 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     logging.basicConfig(format="%(message)s")
+    warnings.filterwarnings("ignore", ".* is multi-threaded, use of fork", DeprecationWarning)
     algorithms = load_algorithms(only=sys.argv[2])
-    process.warm_up()
+    process.warm_up(algorithms)
     gc.freeze()
     gc.enable()
     infos = [

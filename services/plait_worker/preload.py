@@ -10,8 +10,15 @@ import subprocess
 import sys
 from contextlib import suppress
 
-# Threads do not survive a fork. A task raises these limits to its job's `threads`.
-_ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+# Threads do not survive a fork, so the fork server sets each to 1. A task sets its job's `threads`.
+THREAD_VARIABLES = (
+    *(
+        f"{library}_NUM_THREADS"
+        for library in ("BLIS", "MKL", "NUMEXPR", "OMP", "OPENBLAS", "RAYON")
+    ),
+    "POLARS_MAX_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+)
 
 
 def skip_httpx_command() -> None:
@@ -29,7 +36,7 @@ def start(link: socket.socket, only_algorithm: str = "") -> "subprocess.Popen[by
             pass_fds=[link.fileno()],
             stdin=subprocess.DEVNULL,
             # A string's hash, and so a set's order, must be the same in every attempt.
-            env=os.environ | _ONE_THREAD | {"PYTHONHASHSEED": "0"},
+            env=os.environ | dict.fromkeys(THREAD_VARIABLES, "1") | {"PYTHONHASHSEED": "0"},
         )
 
 

@@ -26,7 +26,9 @@ def advance(job: JobState, event: events.Event, now: float, lease: float) -> Cha
         case events.Placed(seats):
             return _place(job, seats, now)
         case events.Started(_, rank, start):
-            return _start(job, rank, start, now)
+            job, commands = _start(job, rank, start, now)
+            job, warnings = _compare_code(job)
+            return job, [*commands, *warnings]
         case events.Progressed(_, rank, progress):
             return _progress(job, rank, progress, now), []
         case events.Stored(_, rank, step):
@@ -103,6 +105,24 @@ def _start(job: JobState, rank: int, start: Start, now: float) -> Change:
         job,
         f"the numeric environment of {job.describe(rank)} changed between attempts, so the "
         f"result may differ from an undisturbed run's: {'; '.join(changes)}",
+    )
+
+
+def _compare_code(job: JobState) -> Change:
+    """Once every rank has started, warn if their digests of the algorithm's package differ."""
+    if job.ended or any(task.phase == "starting" for task in job.tasks):
+        return job, []
+    sites: dict[str, set[str]] = {}
+    for task in job.tasks:
+        if digest := task.environment.get("algorithm_sha256"):  # Older workers send none.
+            sites.setdefault(digest, set()).add(repr(task.site))
+    if len(sites) < 2:
+        return job, []
+    found = "; ".join(f"{digest[:12]} at {', '.join(sorted(at))}" for digest, at in sites.items())
+    return _warn(
+        job,
+        f"the ranks run different code for the algorithm, so the result may be wrong (SHA-256 "
+        f"{found}); install the same package everywhere and restart the workers",
     )
 
 

@@ -1,20 +1,76 @@
-"""The software and the CPU on which a result's last bits depend."""
+"""What a result depends on beside its data: the code, the libraries, the CPU and the threads."""
 
+import hashlib
+import os
 import platform
+import sys
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from importlib.metadata import version
+from itertools import accumulate
+from pathlib import Path
 
+import polars as pl
 from threadpoolctl import ThreadpoolController
+
+from plait.task import Algorithm
+from plait_worker.preload import THREAD_VARIABLES
+
+
+def describe(algorithm: Algorithm) -> dict[str, str]:
+    """The task's `environment` in the job's manifest.
+
+    The fork server calls this as it starts, and tasks inherit the cached answers. So they describe
+    the code that was imported, even if its files change later, and cost a task no time.
+    """
+    digest = package_digest(_package_of(algorithm.function.__module__))
+    return _libraries() | {"algorithm": algorithm.version, "algorithm_sha256": digest}
+
+
+def limit_threads(count: int, algorithm: Algorithm) -> None:
+    """Give every numeric library `count` threads. A sum's last bits depend on their number."""
+    # The variables are for libraries that are imported later, and for subprocesses.
+    os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(count)))
+    if hasattr(pl.Config, "reload_env_vars"):  # Older versions read theirs at the first query.
+        pl.Config.reload_env_vars()
+    _thread_pools().limit(limits=count)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(count)  # threadpoolctl does not find the BLAS inside PyTorch.
+    if (numba := sys.modules.get("numba")) is None:
+        os.environ["NUMBA_NUM_THREADS"] = str(count)
+    elif not algorithm.builtin:  # This takes 20 ms, and no built-in has a parallel loop.
+        numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
 
 
 @cache
-def describe() -> dict[str, str]:
-    """Worked out once, in the fork server."""
+def package_digest(path: Path) -> str:
+    """A SHA-256 of a module's file, or of the names and contents of a package's files."""
+    digest = hashlib.sha256()
+    for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+        name = file.relative_to(path)
+        if file.is_file() and not any(part.startswith((".", "__pycache__")) for part in name.parts):
+            digest.update(os.fsencode(name) + b"\0")
+            with suppress(OSError), file.open("rb") as contents:
+                digest.update(hashlib.file_digest(contents, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _package_of(module: str) -> Path:
+    """The folder of the module's top-level package, or its own file if it is in none."""
+    for name in accumulate(module.split("."), "{}.{}".format):
+        # A namespace package has no file, and is shared with other projects.
+        if file := getattr(sys.modules.get(name), "__file__", None):
+            return Path(file).parent if Path(file).stem == "__init__" else Path(file)
+    return Path(os.devnull)
+
+
+@cache
+def _libraries() -> dict[str, str]:
     features = import_module("numpy._core._multiarray_umath").__cpu_features__
     blas = {
         f"{library['internal_api']} {library['version']} {library.get('architecture', '')}".strip()
-        for library in thread_pools().select(user_api="blas").info()
+        for library in _thread_pools().select(user_api="blas").info()
     }
     return {
         "python": platform.python_version(),
@@ -26,5 +82,5 @@ def describe() -> dict[str, str]:
 
 
 @cache
-def thread_pools() -> ThreadpoolController:
+def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()

@@ -1,7 +1,6 @@
 """One task, from its order to its outcome."""
 
 import logging
-import os
 import signal
 import socket
 import sys
@@ -27,12 +26,13 @@ from plait_worker.task.reporter import LogHandler, PrintedLines, Reporter
 _LATE_IMPORTS = ("httpcore", "encodings.idna", "numpy.random")
 
 
-def warm_up() -> None:
+def warm_up(algorithms: Mapping[str, Algorithm]) -> None:
     """Do once, before any fork, what is slow and starts no thread."""
     for module in _LATE_IMPORTS:
         with suppress(ImportError):
             import_module(module)
-    environment.describe()
+    for algorithm in algorithms.values():
+        environment.describe(algorithm)
 
 
 def run(channel: socket.socket, algorithms: Mapping[str, Algorithm]) -> None:
@@ -68,18 +68,15 @@ def _compute(order: Order, algorithms: Mapping[str, Algorithm], reporter: Report
     job, attempt, rank = work.task
     host = WorkerHost(order, reporter)
     signal.signal(signal.SIGTERM, lambda *_: setattr(host, "stopping", True))
-    os.environ["POLARS_MAX_THREADS"] = str(work.threads)
-    environment.thread_pools().limit(limits=work.threads)
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(work.threads)  # It has a BLAS of its own, which that limit misses.
 
     if (algorithm := algorithms.get(work.algorithm)) is None:
         raise InputError(f"the algorithm {work.algorithm!r} is no longer installed")
     policy.check_algorithm(order.site, algorithm.name, builtin=algorithm.builtin)
+    environment.limit_threads(work.threads, algorithm)
     source = reporter.source = FileSource(order.data, work.part) if work.part else None
     if source is not None:
         policy.check_files(order.site, source.file_names())
-    versions = environment.describe() | {"algorithm": algorithm.version}
+    versions = environment.describe(algorithm)
     host.start(Start(fingerprint=source and _fingerprint(source, policy), environment=versions))
 
     # No timeout: the coordinator tells a lost rank from a slow one, by lease and stall limit.

@@ -1,6 +1,7 @@
 """One job, seen from a client."""
 
 import json
+import logging
 import math
 import time
 import uuid
@@ -15,6 +16,8 @@ from plait.api.errors import JobError, WaitTimeoutError
 from plait.api.paging import read_pages
 from plait.api.rows import request_predictions
 from plait.api.schemas import Artifact, Event, Job, LogLine, Page
+
+log = logging.getLogger(__name__)
 
 _LONG_POLL = 20.0
 _REFRESH = 0.15
@@ -62,12 +65,20 @@ class JobHandle:
                 )
 
     def result(self, timeout: float | None = None) -> dict[str, Any]:
-        """Wait for the result document. Raises `JobError` if the job fails or is cancelled."""
-        return dict(json.loads(self.result_bytes(timeout)))
+        """Wait for the result document, and log the job's warnings.
+
+        Raises `JobError` if the job fails or is cancelled.
+        """
+        job = self.wait(timeout)
+        for warning in job.warnings:
+            log.warning("job %s: %r", self.id, warning)
+        return dict(json.loads(self._result_of(job)))
 
     def result_bytes(self, timeout: float | None = None) -> bytes:
         """As `result`, but the exact bytes, whose SHA-256 is in the manifest."""
-        job = self.wait(timeout)
+        return self._result_of(self.wait(timeout))
+
+    def _result_of(self, job: Job) -> bytes:
         if job.state != "succeeded":
             raise JobError(job)
         return self._connection.call("GET", f"{self._route}/result", patience=self._patience)
