@@ -9,7 +9,6 @@ from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
 import redis
-from redis.connection import parse_url
 
 from plait.api.connection import Connection
 from plait.api.credentials import RedisStatus, Status
@@ -18,6 +17,7 @@ from plait.api.work import PROTOCOL
 from plait.errors import InputError, PlaitError
 from plait.policy import load_policy
 from plait.transport import urls
+from plait.transport.connections import connection_options, is_name_mismatch
 
 _SECONDS = 5.0
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -96,7 +96,7 @@ def _check_versions(status: Status) -> Finding:
 def _check_settings(status: RedisStatus) -> Iterator[Finding]:
     if status.problem is not None:
         detail = f"the coordinator cannot use Redis: {status.problem}"
-        yield Finding("redis", "failed", detail, "start Redis, or mend the coordinator's settings")
+        yield Finding("redis", "failed", detail, "mend Redis, or the coordinator's Redis URL")
         return
     for warning in status.warnings:
         yield Finding("redis", "warning", warning, "change that at the Redis server")
@@ -112,7 +112,7 @@ def _check_settings(status: RedisStatus) -> Iterator[Finding]:
 def _check_reach(status: RedisStatus, own_url: str | None, ca: Path | None) -> Iterator[Finding]:
     """Dial each shard with no login. Being asked for one shows that the way is open."""
     url = urls.trusting(urls.anonymous(own_url or status.url), ca)
-    options = parse_url(url)  # type: ignore[no-untyped-call]
+    options = connection_options(url, _SECONDS)
     host, port = options.get("host", "localhost"), options.get("port", 6379)
     places = {options.get("path") or f"{host}:{port}": options}
     for shard in status.shards if len(status.shards) > 1 else ():
@@ -126,15 +126,16 @@ def _check_reach(status: RedisStatus, own_url: str | None, ca: Path | None) -> I
 
 
 def _dial(address: str, options: dict[str, object]) -> Finding:
-    limits = {"socket_timeout": _SECONDS, "socket_connect_timeout": _SECONDS, "driver_info": None}
-    pool = redis.ConnectionPool(**options | limits | {"protocol": 2})  # type: ignore[arg-type]
+    pool = redis.ConnectionPool(**options)  # type: ignore[arg-type]
     try:
         redis.Redis(connection_pool=pool).ping()
     except (redis.AuthenticationError, redis.exceptions.NoPermissionError):
         return Finding("redis", "ok", f"{address} answers, and asks for a login")
     except (redis.RedisError, OSError) as error:
         mend = "open the way to that port, or set the coordinator's --public-redis-url"
-        if isinstance(error.__context__, ssl.SSLError):
+        if is_name_mismatch(error.__context__):
+            mend = "use a host that the certificate names in Redis's URL, or reissue it"
+        elif isinstance(error.__context__, ssl.SSLError):
             mend = "name the authority of Redis's certificate in PLAIT_CA"
         return Finding("redis", "failed", f"cannot reach {address} from here: {error}", mend)
     finally:

@@ -1,13 +1,14 @@
 """The coordinator's dealings with Redis: its health, its task users, and clearing up in it.
 
-While Redis is away no attempt starts, so that an outage costs a job one attempt and not many. Each
-visit makes Redis's users those of the attempts that run, whatever either side has forgotten.
+While Redis is away or refuses writes no attempt starts, so an outage costs a job only one attempt.
+Each visit makes Redis's users those of the attempts that run, whatever either side has forgotten.
 """
 
 import asyncio
 import logging
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, closing, suppress
+from urllib.parse import urlsplit
 
 from plait.api.work import TaskId
 from plait.errors import PlaitError, TransportError
@@ -110,6 +111,9 @@ class RedisWatch:
             refusal = self._users.keep(shards, tasks) if self.has_task_users else None
         for job, attempt in groups:
             delete_group(self._url, job, attempt)
+        has_users = self.has_task_users and refusal is None
+        is_same_login = urlsplit(self._url).username == urlsplit(self._public_url).username
+        warnings = check_server(self._url, tasks_share_login=is_same_login and not has_users)
         if refusal is None:
             # Once there have been users, a refusal is an outage and no reason to share a password.
             self._may_fall_back = False
@@ -118,4 +122,4 @@ class RedisWatch:
             self.has_task_users = False
         else:
             raise TransportError(refusal)
-        return check_server(self._url)
+        return warnings

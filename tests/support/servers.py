@@ -16,16 +16,16 @@ _SLOTS = 16384
 
 @dataclass(frozen=True)
 class Certificates:
-    """A private CA, and a certificate from it for 127.0.0.1 and localhost."""
+    """A private CA, and a certificate from it for `names`, or for 127.0.0.1 and localhost."""
 
     ca: Path
     cert: Path
     key: Path
 
     @classmethod
-    def make(cls, folder):
+    def make(cls, folder, *names):
         authority = trustme.CA()
-        issued = authority.issue_cert("127.0.0.1", "localhost")
+        issued = authority.issue_cert(*names or ("127.0.0.1", "localhost"))
         made = cls(folder / "ca.pem", folder / "cert.pem", folder / "key.pem")
         authority.cert_pem.write_to_path(made.ca)
         issued.cert_chain_pems[0].write_to_path(made.cert)
@@ -80,3 +80,40 @@ def redis_cluster(shards=3):
         clients = [stack.enter_context(redis.Redis.from_url(n.url, protocol=2)) for n in nodes]
         form_cluster(clients, addresses)
         yield nodes
+
+
+@contextmanager
+def tls_cluster(certificates, host):
+    """Yields the URL, by `host`, of two nodes that announce 127.0.0.1 and their TLS ports."""
+    with ExitStack() as stack:
+        clients, addresses = [], []
+        for _ in range(2):
+            port, bus = free_port(), free_port()
+            node = LocalRedis(
+                *("cluster-enabled yes", f"cluster-port {bus}", "cluster-announce-ip 127.0.0.1"),
+                *("tls-cluster yes", f"tls-port {port}", "tls-auth-clients no"),
+                f"tls-cert-file {certificates.cert}",
+                f"tls-key-file {certificates.key}",
+                f"tls-ca-cert-file {certificates.ca}",
+                password="secret",
+            )
+            stack.enter_context(node)
+            clients.append(stack.enter_context(redis.Redis.from_url(node.url, protocol=2)))
+            addresses.append(("127.0.0.1", port, bus))
+        form_cluster(clients, addresses)
+        yield f"rediss://:secret@{host}:{port}"
+
+
+@contextmanager
+def demoted(server):
+    """Makes `server` a replica of a new primary, as a failover does, and then promotes it again."""
+    with (
+        LocalRedis("repl-diskless-sync-delay 0", password=server.password) as primary,
+        redis.Redis.from_url(server.url, protocol=2) as client,
+    ):
+        client.config_set("masterauth", server.password)
+        client.replicaof("127.0.0.1", primary.port)
+        try:
+            yield
+        finally:
+            client.replicaof("NO", "ONE")

@@ -29,5 +29,5 @@ async def ready(coordinator: ThisCoordinator) -> Health:
     """The database and Redis answer too, so jobs can run."""
     coordinator.store.database.rows(sa.select(1))
     if coordinator.redis.problem:
-        raise HTTPException(503, "Redis does not answer; see the coordinator's log")
+        raise HTTPException(503, "Redis is away or refuses writes; see the coordinator's log")
     return Health()

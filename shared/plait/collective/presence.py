@@ -48,7 +48,7 @@ class Presence:
     def _keep(self, connection: Any) -> None:
         while True:
             if connection is not None:
-                self._hold(connection._sock)
+                self._hold(connection.socket)
                 connection.disconnect()
             if self._is_closed.wait(_RETRY_SECONDS):
                 return

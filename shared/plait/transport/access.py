@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import redis
+from redis.exceptions import ClusterDownError, OutOfMemoryError, ReadOnlyError, TryAgainError
 
 from plait.transport.keys import group_pattern
 from plait.transport.shards import Shard
@@ -27,7 +28,8 @@ _COMMANDS = (
     *("subscribe", "pubsub|numsub", "cluster|slots", "select", "ping"),
 )
 # Replies that tell of a passing state, and not of what the server allows.
-_PASSING = ("BUSY", "LOADING", "MASTERDOWN", "CLUSTERDOWN", "TRYAGAIN", "MISCONF")
+_PASSING = ("BUSY", "MISCONF", "NOREPLICAS")
+_PASSING_ERRORS = (OutOfMemoryError, ReadOnlyError, ClusterDownError, TryAgainError)
 
 
 class TaskUsers:
@@ -68,7 +70,7 @@ class TaskUsers:
                 if isinstance(reply, Exception):
                     raise reply
         except redis.ResponseError as error:
-            if isinstance(error, redis.OutOfMemoryError) or str(error).startswith(_PASSING):
+            if isinstance(error, _PASSING_ERRORS) or str(error).startswith(_PASSING):
                 raise
             return str(error)
         return None

@@ -15,12 +15,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import redis
-from redis.backoff import NoBackoff
-from redis.connection import AbstractConnection, parse_url
 from redis.crc import key_slot
-from redis.retry import Retry
 
-from plait.errors import InputError, RedisFullError, TransportError
+from plait.errors import RedisFullError, TransportError
+from plait.transport.connections import SocketConnection, connection_options
 
 T = TypeVar("T")
 
@@ -28,7 +26,12 @@ PATIENCE_SECONDS = 10.0
 KEY_TTL_SECONDS = 3600
 _FIRST_CONTACT_SECONDS = 2.0
 _NEAR_SECONDS, _NEAR_TRIES = 0.001, 5
-_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
+# Parts of Redis's error replies, and what each means for the user.
+_EXPLANATIONS = {
+    "read only replica": "it is a read-only replica; promote it, or give the primary's URL",
+    "Invalid stream ID": "it seems to be too old; Plait needs Redis 7.0 or newer",
+    "unknown command": "Plait needs Redis 7.0 or newer, with its stream commands enabled",
+}
 
 
 def _is_local(sock: socket.socket) -> bool:
@@ -80,11 +83,11 @@ class Shard:
                 if not tries.wait():
                     raise self.unreachable(error) from error
 
-    def connect(self) -> AbstractConnection:
+    def connect(self) -> SocketConnection:
         """A connection of the caller's own, authenticated and with TLS if the URL asks for it."""
 
-        def dial(_: object) -> AbstractConnection:
-            connection: AbstractConnection
+        def dial(_: object) -> SocketConnection:
+            connection: SocketConnection
             connection = self._pool.connection_class(**self._pool.connection_kwargs)
             connection.connect()  # type: ignore[no-untyped-call]
             return connection
@@ -104,7 +107,7 @@ class Shard:
             connection: Any = self._pool.get_connection()
             try:
                 pings = (ping(connection) for _ in range(_NEAR_TRIES))
-                return _is_local(connection._sock) and any(took < _NEAR_SECONDS for took in pings)
+                return _is_local(connection.socket) and any(took < _NEAR_SECONDS for took in pings)
             finally:
                 self._pool.release(connection)
 
@@ -153,7 +156,8 @@ class Shard:
         return TransportError(f"cannot reach Redis at {self.address}: {error}")
 
     def refused(self, reason: str) -> TransportError:
-        return TransportError(f"Redis at {self.address} refused a command: {reason}")
+        hint = next((f" ({why})" for sign, why in _EXPLANATIONS.items() if sign in reason), "")
+        return TransportError(f"Redis at {self.address} refused a command: {reason}{hint}")
 
     def emptied(self) -> TransportError:
         return TransportError(
@@ -171,29 +175,6 @@ class Shard:
         self._pool.disconnect()
 
 
-def _options(url: str, patience: float) -> dict[str, Any]:
-    try:
-        given: dict[str, Any] = parse_url(url)  # type: ignore[no-untyped-call]
-    except ValueError as error:
-        raise InputError(f"not a Redis URL: {error}") from None
-    options = given | {
-        "protocol": 2,
-        "decode_responses": False,
-        "driver_info": None,
-        "retry": Retry(NoBackoff(), 0),
-        "socket_timeout": patience,
-        "socket_connect_timeout": patience,
-    }
-    if "path" not in given:
-        options["socket_keepalive"] = True
-        options["socket_keepalive_options"] = {
-            getattr(socket, name): value
-            for name, value in _KEEPALIVE.items()
-            if hasattr(socket, name)
-        }
-    return options
-
-
 def _slot_map(client: Any) -> list[Any]:
     try:
         return sorted(client.execute_command("CLUSTER", "SLOTS"), key=lambda span: span[0])
@@ -208,7 +189,7 @@ def _tag_within(spans: list[range]) -> str:
 
 def find_shards(url: str, group: str = "", patience: float = PATIENCE_SECONDS) -> list[Shard]:
     """The shards in lane order. Each group starts at a shard of its own, to spread small calls."""
-    options = _options(url, patience)
+    options = connection_options(url, patience)
     seed = Shard(options, patience)
     try:
         slots = seed.call(_slot_map, min(patience, _FIRST_CONTACT_SECONDS))
@@ -220,7 +201,10 @@ def find_shards(url: str, group: str = "", patience: float = PATIENCE_SECONDS) -
     seed.close()
     spans: dict[tuple[str, int], list[range]] = {}
     for first, last, (host, port, *_), *_ in slots:
-        address = (host.decode() if host else options.get("host", "localhost"), port)
+        address = (
+            host.decode() if host and host != b"?" else options.get("host", "localhost"),
+            port,
+        )
         spans.setdefault(address, []).append(range(first, last + 1))
     shards = [
         Shard(options | {"host": host, "port": port}, patience, _tag_within(owned))

@@ -15,9 +15,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from redis.connection import AbstractConnection
-
 from plait.errors import TransportError, UsageError
+from plait.transport.connections import SocketConnection
 from plait.transport.shards import Patience, Shard
 
 Buffer = bytes | memoryview
@@ -57,7 +56,7 @@ class Wire:
     def __init__(self, shard: Shard, idle: Callable[[float], None]) -> None:
         self.shard = shard
         self._idle = idle
-        self._connection: AbstractConnection | None = None
+        self._connection: SocketConnection | None = None
         self._is_closed = False
         self._silence_limit = shard.patience
         self._silent = 0.0
@@ -68,7 +67,7 @@ class Wire:
 
     def _open(self) -> None:
         self._connection = self.shard.connect()
-        self._socket: socket.socket = self._connection._sock  # type: ignore[assignment]
+        self._socket = self._connection.socket
         self._is_tls = isinstance(self._socket, ssl.SSLSocket)
         # A plain socket waits in the kernel, so that a whole chunk moves in one system call.
         self._socket.setblocking(not self._is_tls)
