@@ -4,6 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plait.errors import DataError, PolicyError
+from plait.federation.pooling.gate import Gate
+from plait.federation.pooling.levels import count_levels
 from plait.federation.schema.columns import Columns
 from plait.policy import GUARDED, OPEN, Policy
 from plait.readers import FileSource
@@ -15,11 +17,11 @@ class Recorder:
     """A group that notes what its rank sends."""
 
     def __init__(self, group, sent):
-        self.rank, self._group, self._sent = group.rank, group, sent
+        self.rank, self.size, self._group, self._sent = group.rank, group.size, group, sent
 
-    def all_gather(self, value):
+    def meet(self, purpose, value):
         self._sent.append(value)
-        return self._group.all_gather(value)
+        return self._group.meet(purpose, value)
 
 
 @pytest.fixture
@@ -40,7 +42,8 @@ def agree(redis_url, tmp_path, sent):
 
         def body(group):
             part = Part(site=f"s{group.rank}", path=f"f{group.rank}", read=read)
-            return use(Columns(Recorder(group, sent), FileSource(tmp_path, part), policy, axis))
+            gate = Gate(Recorder(group, sent), part.site, policy)
+            return use(Columns(gate, FileSource(tmp_path, part), axis))
 
         return run_ranks(redis_url, len(files), body)
 
@@ -48,7 +51,9 @@ def agree(redis_url, tmp_path, sent):
 
 
 def levels_of(name):
-    return lambda columns: columns.levels({name: columns.frame([name])[name]})[name]
+    return lambda columns: columns._gate.union({name: count_levels(columns.frame([name])[name])})[
+        name
+    ]
 
 
 def test_sites_agree_whatever_their_spelling_order_and_format(agree):

@@ -50,7 +50,8 @@ MADE_BY_USERS = {
 INTERNAL = {
     "Algorithm": "discloses function parse predict schema summary",
     "Coded": "encode expression",
-    "Columns": "batches frame holds levels sparse",
+    "Columns": "batches frame holds sparse",
+    "FederatedTable": "gate",
     "Encoding": "build offsets sparse_columns sparse_fill terms types widths",
     "FederationMap": "along intervals is_split of split",
     "Group": "channels meet",
@@ -119,7 +120,7 @@ def exports():
     """All that is frozen but PyTorch's, with the built-in algorithms' params as their arguments."""
     lines = {line for module in MODULES for line in exports_of(module)}
     lines |= {line for name in HANDED_OUT for line in members(resolve_name(name))}
-    options = resolve_name("plait.federation.design.request:Options")
+    options = resolve_name("plait.federation.design.request:MatrixOptions")
     lines.add(f"FederatedTable.matrix.options{_arguments(options)}")
     built_in = (found for found in load_algorithms().values() if found.builtin)
     return lines | {f"params.{found.name}{_arguments(found.params)}" for found in built_in}

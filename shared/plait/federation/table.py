@@ -1,10 +1,12 @@
 """The table that an algorithm sees as `task.data`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from typing import Any
 
+import numpy as np
 import polars as pl
+from numpy.typing import ArrayLike, NDArray
 
 from plait.arrays import Mask
 from plait.collective import Group
@@ -18,9 +20,14 @@ from plait.federation.design.build import (
     standardize,
 )
 from plait.federation.design.encoding import Coded, Encoding, Unknown
-from plait.federation.design.request import Options, Recipe, column_or_expression, write_recipe
-from plait.federation.design.rows import Selection
-from plait.federation.pooling.party import Party
+from plait.federation.design.request import (
+    MatrixOptions,
+    MatrixRequest,
+    column_or_expression,
+    parse_request,
+)
+from plait.federation.design.rows import RowSelection
+from plait.federation.pooling.gate import Gate
 from plait.federation.schema.columns import Columns
 from plait.federation.schema.row_keys import compare_keys
 from plait.formula.expression import Call, Expression, parse_expression
@@ -41,8 +48,8 @@ class FederatedTable:
 
     def __init__(self, group: Group, source: Source, policy: Policy, axis: Axis = "rows") -> None:
         self.site, self.policy, self.axis = source.site, policy, axis
-        self.columns = Columns(group, source, policy, axis)
-        self._party = Party(group, source.site, policy)
+        self.gate = Gate(group, source.site, policy)
+        self.columns = Columns(self.gate, source, axis)
         self._source = source
         self._conditions: tuple[Expression, ...] = ()
         self._mask: Mask | None = None
@@ -80,7 +87,51 @@ class FederatedTable:
 
     def disclose(self, what: str) -> None:
         """Declare that `what` will send values of single rows. The site's policy may refuse."""
-        self._party.disclose_rows(what)
+        self.gate.disclose(what)
+
+    def sum(
+        self, x: ArrayLike, *, rows: int | None = None, out: NDArray[Any] | None = None
+    ) -> NDArray[Any]:
+        """Add up `x`, which is computed from this part's rows, over all parts.
+
+            total, count = task.data.sum([x.sum(), len(x)])
+
+        The policy refuses if the table has too few rows. Give `rows` if `x` covers fewer than all.
+        """
+        self._check_rows()
+        return self.gate.sum(x, rows=rows, out=out)
+
+    def any(self, flags: ArrayLike) -> NDArray[np.bool_]:
+        """For each flag, whether some part has set it."""
+        return self.gate.any(flags)
+
+    def union(self, columns: Mapping[str, Mapping[Any, int]]) -> dict[str, dict[Any, int]]:
+        """Pool each column's levels, given with their counts here.
+
+            wards = task.data.union({"ward": Counter(own_wards)})["ward"]
+
+        The policy may refuse a rare level.
+        """
+        return self.gate.union(columns)
+
+    def maximum(self, x: ArrayLike) -> NDArray[Any]:
+        """The element-wise maximum over all parts. The policy must allow values of single rows."""
+        return self.gate.maximum(x)
+
+    def reveal(self, what: str, value: Any, *, row_level: bool = False) -> list[Any]:
+        """Show `value` to all tasks, and get every rank's. The audit log lists `what`.
+
+        Set `row_level` if it shows values of single rows, so that the policy can refuse.
+        """
+        return self.gate.reveal(what, value, row_level=row_level)
+
+    def broadcast(self, what: str, value: Any, root: int = 0, *, row_level: bool = False) -> Any:
+        """Reveal the root's `value` alone."""
+        return self.gate.broadcast(what, value, root, row_level=row_level)
+
+    def check_size(self, rows: int, parameters: int = 0) -> None:
+        """Refuse, once for many sums, if they cover too few `rows` for so many `parameters`."""
+        self.gate.check_size(rows, parameters)
 
     def mask(self) -> Mask:
         """Which of this part's rows pass `where`."""
@@ -119,11 +170,11 @@ class FederatedTable:
         center, scale: subtract each column's pooled mean; divide by its standard deviation.
         sparse: whether `local` is a SciPy CSR array. By default it is for a sparse file's columns.
         """
-        selection, chosen = self._selection(), Options(**options)
-        recipe = write_recipe(selection, columns, chosen)
-        self._load(selection, recipe)
-        counts = select_rows(selection, recipe, recipe.companions)
-        design = build_design(selection, recipe, agree_on_encoding(selection, recipe), counts)
+        selection, chosen = self._selection(), MatrixOptions(**options)
+        request = parse_request(selection, columns, chosen)
+        self._load(selection, request)
+        counts = select_rows(selection, request, request.row_variables)
+        design = build_design(selection, request, agree_on_encoding(selection, request), counts)
         if chosen.center or chosen.scale:
             standardize(design, chosen.center, chosen.scale)
         return design
@@ -153,25 +204,29 @@ class FederatedTable:
             tuple(variable(coded, "offset") for coded in encoding.offsets),
         )
         fills = encoding.sparse_fill or any(v.fill is not None for v in encoding.variables)
-        options = Options(key=key, missing="impute" if fills else "drop")
+        options = MatrixOptions(key=key, missing="impute" if fills else "drop")
         weight = column_or_expression(selection, weights, "weights")
-        recipe = Recipe(formula, options, weight, plain=encoding.sparse_columns)
-        self._load(selection, recipe)
+        request = MatrixRequest(formula, options, weight, plain=encoding.sparse_columns)
+        self._load(selection, request)
         for name, kind in selection.types.items():
             if ((fitted := encoding.types.get(name, kind)) == "text") != (kind == "text"):
                 raise DataError(f"{name!r} is a {kind} column here, and was {fitted} in the model")
-        counts = select_rows(selection, recipe, recipe.companions)
-        design = build_design(selection, recipe, encoding, counts, unknown)
+        counts = select_rows(selection, request, request.row_variables)
+        design = build_design(selection, request, encoding, counts, unknown)
         apply_scaling(design)
         return design
 
-    def _selection(self) -> Selection:
-        return Selection(self._party, self.columns, self.axis)
+    def _check_rows(self) -> None:
+        if self._mask is None and not self.is_edge_list:
+            self.mask()
 
-    def _load(self, selection: Selection, recipe: Recipe) -> None:
-        if recipe.options.key is not None and self.axis == "columns":
-            compare_keys(self._party, self.columns, recipe.options.key)
-        selection.load([*recipe.predictors, *recipe.companions], self._conditions)
+    def _selection(self) -> RowSelection:
+        return RowSelection(self.gate, self.columns, self.axis)
+
+    def _load(self, selection: RowSelection, request: MatrixRequest) -> None:
+        if request.options.key is not None and self.axis == "columns":
+            compare_keys(self.gate, self.columns, request.options.key)
+        selection.load([*request.predictors, *request.row_variables], self._conditions)
 
 
 def _clauses(condition: Expression) -> Iterator[Expression]:

@@ -175,7 +175,7 @@ class _Study:
                         values.append(np.empty(0) if column is None else column[section.own])
             if has_levels[name]:
                 self._warn_of_levels(name)
-        found = quantiles(self.task.group, values, self.params.quantiles)
+        found = quantiles(self.task.data.gate, values, self.params.quantiles)
         for figures, row in zip(ranked, found.tolist(), strict=True):
             figures["quantiles"] = dict(
                 zip(map(level_name, self.params.quantiles), row, strict=True)

@@ -14,9 +14,9 @@ import polars as pl
 from plait.arrays import Floats
 from plait.errors import DataError, InputError
 from plait.federation.design.encoding import Coded, Encoding, Level, bin_numbers
-from plait.federation.design.request import Recipe
-from plait.federation.design.rows import Selection
-from plait.federation.pooling.levels import level_name
+from plait.federation.design.request import MatrixRequest
+from plait.federation.design.rows import RowSelection
+from plait.federation.pooling.levels import count_levels, level_name
 from plait.federation.pooling.quantiles import quantiles
 from plait.formula.evaluate import Values
 from plait.formula.terms import Variable, full_codings
@@ -26,15 +26,15 @@ MAX_FORMULA_COLUMNS = 5_000
 MAX_BINS = 10_000
 
 
-def agree_on_encoding(selection: Selection, recipe: Recipe) -> Encoding:
-    formula, options, predictors = recipe.formula, recipe.options, recipe.predictors
+def agree_on_encoding(selection: RowSelection, request: MatrixRequest) -> Encoding:
+    formula, options, predictors = request.formula, request.options, request.predictors
     kinds, response = selection.kinds, formula.response
-    for variable in (recipe.weights, *formula.offsets):
+    for variable in (request.weights, *formula.offsets):
         if variable and kinds[variable] == "text":
             raise InputError(
                 f"a weight or an offset must be a number, and {variable.label!r} is text"
             )
-    discrete = ("text", "boolean") if recipe.is_formula else ("text",)
+    discrete = ("text", "boolean") if request.is_formula else ("text",)
     factors = [v for v in predictors if v.factor or kinds[v] in discrete]
     if response and (response.factor or kinds[response] == "text"):
         factors.append(response)
@@ -45,7 +45,7 @@ def agree_on_encoding(selection: Selection, recipe: Recipe) -> Encoding:
         if selection.resolve(v.label) in bins
     }
     counts = _count_levels(selection, factors, edges)
-    impute = recipe.missing == "impute"
+    impute = request.missing == "impute"
     means = _means(selection, [v for v in predictors if v not in counts]) if impute else {}
 
     def coded(variable: Variable, fill: bool = False) -> Coded:
@@ -59,7 +59,7 @@ def agree_on_encoding(selection: Selection, recipe: Recipe) -> Encoding:
         levels = _reference_first(variable, list(pooled))
         return Coded(**known, levels=levels, edges=edges.get(variable), fill=mode)
 
-    if recipe.is_formula:
+    if request.is_formula:
         codings = full_codings(formula, counts)
     else:
         codings = [(not options.drop_first,)] * len(formula.terms)
@@ -67,20 +67,20 @@ def agree_on_encoding(selection: Selection, recipe: Recipe) -> Encoding:
     encoding = Encoding(
         types=selection.types,
         intercept=formula.intercept,
-        sparse_columns=tuple(recipe.plain),
-        sparse_fill=_sparse_means(selection, recipe.plain) if impute and recipe.plain else None,
+        sparse_columns=tuple(request.plain),
+        sparse_fill=_sparse_means(selection, request.plain) if impute and request.plain else None,
         variables=tuple(coded(variable, impute) for variable in predictors),
         terms=tuple(
             tuple((position[v], int(v in counts and not f)) for v, f in zip(t, c, strict=True))
             for t, c in zip(formula.terms, codings, strict=True)
         ),
-        sparse=selection.columns.is_sparse and not recipe.is_formula
+        sparse=selection.columns.is_sparse and not request.is_formula
         if options.sparse is None
         else options.sparse,
         label=coded(response) if response else None,
         offsets=tuple(map(coded, formula.offsets)),
     )
-    if recipe.is_formula and (width := sum(encoding.widths())) > MAX_FORMULA_COLUMNS:
+    if request.is_formula and (width := sum(encoding.widths())) > MAX_FORMULA_COLUMNS:
         raise InputError(
             f"the formula gives {width:,} columns; the limit is {MAX_FORMULA_COLUMNS:,}"
         )
@@ -88,10 +88,10 @@ def agree_on_encoding(selection: Selection, recipe: Recipe) -> Encoding:
 
 
 def _count_levels(
-    selection: Selection, factors: list[Variable], edges: dict[Variable, tuple[float, ...]]
+    selection: RowSelection, factors: list[Variable], edges: dict[Variable, tuple[float, ...]]
 ) -> dict[Variable, dict[Any, int]]:
-    def series(variable: Variable, values: Values | None) -> pl.Series | None:
-        if values is None or isinstance(values, pl.Series):
+    def series(variable: Variable, values: Values) -> pl.Series:
+        if isinstance(values, pl.Series):
             return values
         values = (
             bin_numbers(values, edges[variable]) if variable in edges else values + 0.0
@@ -101,10 +101,11 @@ def _count_levels(
 
     if not factors:
         return {}
-    asked = {v.label: series(v, selection.values.get(v)) for v in factors}
+    held = {v: selection.values.get(v, np.empty(0)) for v in factors}
+    asked = {v.label: count_levels(series(v, values)) for v, values in held.items()}
     if len({(v.label, v.identity) for v in factors}) > len(asked):
         raise InputError("a column and an expression have the same name; respell the expression")
-    pooled = selection.columns.levels(asked)
+    pooled = selection.gate.union(asked)
     return {variable: pooled[variable.label] for variable in factors}
 
 
@@ -122,7 +123,7 @@ def _reference_first(variable: Variable, levels: list[Level]) -> tuple[Level, ..
 
 
 def _edges(
-    selection: Selection, variable: Variable, how: int | Sequence[float], binning: str
+    selection: RowSelection, variable: Variable, how: int | Sequence[float], binning: str
 ) -> tuple[float, ...]:
     """The given inner edges, or those of so many bins of equal width or count."""
     name = variable.label
@@ -134,17 +135,17 @@ def _edges(
         return tuple(map(float, how))
     if not 2 <= how <= MAX_BINS:
         raise InputError(f"{name!r} needs between 2 and {MAX_BINS:,} bins")
-    selection.party.disclose_rows("bins from extremes or quantiles")
+    selection.gate.disclose("bins from extremes or quantiles")
     values = np.asarray(selection.values.get(variable, []), dtype=np.float64)
     if binning == "count":
-        found = quantiles(selection.party.group, [values], [n / how for n in range(1, how)])[0]
+        found = quantiles(selection.gate, [values], [n / how for n in range(1, how)])[0]
         return tuple(np.unique(found[np.isfinite(found)]).tolist())
     ends = [np.fmax.reduce(signed, initial=-np.inf) for signed in (-values, values)]
-    low, high = selection.party.group.all_reduce(np.array(ends), op="max") * [-1, 1]
+    low, high = selection.gate.maximum(ends) * [-1, 1]
     return tuple(np.unique(np.linspace(low, high, how + 1)[1:-1]).tolist()) if low < high else ()
 
 
-def _means(selection: Selection, variables: list[Variable]) -> dict[Variable, float]:
+def _means(selection: RowSelection, variables: list[Variable]) -> dict[Variable, float]:
     sums = np.zeros((2, len(variables)))
     for at, variable in enumerate(variables):
         values = np.asarray(selection.values.get(variable, []), dtype=np.float64)
@@ -153,7 +154,7 @@ def _means(selection: Selection, variables: list[Variable]) -> dict[Variable, fl
     return dict(zip(variables, means, strict=True))
 
 
-def _sparse_means(selection: Selection, names: Sequence[str]) -> tuple[float, ...]:
+def _sparse_means(selection: RowSelection, names: Sequence[str]) -> tuple[float, ...]:
     block, sums = selection.plain, np.zeros((2, len(names)))
     assert block is not None
     mine = np.array(selection.plain_owners) == selection.rank
@@ -163,12 +164,10 @@ def _sparse_means(selection: Selection, names: Sequence[str]) -> tuple[float, ..
     return _pooled_means(selection, sums, names)
 
 
-def _pooled_means(selection: Selection, sums: Floats, names: Sequence[str]) -> tuple[float, ...]:
+def _pooled_means(selection: RowSelection, sums: Floats, names: Sequence[str]) -> tuple[float, ...]:
     """`sums` holds each column's sum and its number of values in this part."""
-    party = selection.party
-    for count in np.unique(sums[1]):
-        party.policy.check_rows(party.site, int(count))
-    totals, counts = party.group.all_reduce(sums)
+    selection.gate.check_size(sums[1].astype(int))
+    totals, counts = selection.gate.sum(sums)
     if not counts.all():
         raise DataError(f"{names[int(counts.argmin())]!r} has no values from which to impute")
     return tuple((totals / counts).tolist())

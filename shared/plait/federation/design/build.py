@@ -11,8 +11,8 @@ from plait.arrays import Floats, Mask, rescale
 from plait.errors import DataError, InputError, UsageError
 from plait.federation.design.disclosure import check_block, check_cells, check_variables
 from plait.federation.design.encoding import Coded, Encoding, Unknown
-from plait.federation.design.request import Recipe
-from plait.federation.design.rows import Selection
+from plait.federation.design.request import MatrixRequest
+from plait.federation.design.rows import RowSelection
 from plait.federation.matrix.matrix import FederatedMatrix
 from plait.federation.pooling.levels import lookalike_warning
 from plait.formula.terms import Variable
@@ -21,12 +21,15 @@ from plait.spec.maps import FederationMap, Piece
 
 @dataclass(frozen=True)
 class RowCounts:
-    """What became of a part's rows. Filtered rows fail `where` or have no weight."""
+    """What became of a part's rows. Filtered rows fail `where` or have no weight.
+
+    A count of rows left out is None where the site's policy finds it too small to tell.
+    """
 
     site: str
     used: int
-    incomplete: int
-    filtered: int
+    incomplete: int | None
+    filtered: int | None
 
 
 class DesignMatrix(FederatedMatrix):
@@ -50,63 +53,74 @@ class DesignMatrix(FederatedMatrix):
 
     @property
     def warnings(self) -> list[str]:
-        """Doubts about the levels that a result should pass on, such as "Male" beside "male"."""
+        """What a result should pass on to its reader, such as "Male" beside "male"."""
         coded = [*self.encoding.variables, *filter(None, [self.encoding.label])]
-        return [found for v in coded if (found := lookalike_warning(v.name, v.level_names()))]
+        alike = (lookalike_warning(v.name, v.level_names()) for v in coded)
+        return [*filter(None, alike), *self._pieces.gate.warnings]
 
 
-def select_rows(selection: Selection, recipe: Recipe, needed: list[Variable]) -> list[RowCounts]:
+def select_rows(
+    selection: RowSelection, request: MatrixRequest, needed: list[Variable]
+) -> list[RowCounts]:
     """Collective. Fix the rows of a loaded selection, and count them at each rank."""
-    if recipe.plain:
-        selection.load_sparse(recipe.plain)
-    selection.settle(recipe.missing, set(needed), recipe.weights)
-    check_variables(selection, recipe)
-    mine = [int(selection.kept.sum()), selection.incomplete, selection.filtered]
-    gathered = zip(selection.columns.sites, selection.party.group.all_gather(mine), strict=True)
-    counts = [RowCounts(site, *numbers) for site, numbers in gathered]
+    if request.plain:
+        selection.load_sparse(request.plain)
+    selection.settle(request.missing, set(needed), request.weights)
+    check_variables(selection, request)
+    gate, left_out = selection.gate, (selection.incomplete, selection.filtered)
+    told = list(left_out)
+    parts = gate.reveal("the numbers of rows used and left out", [int(selection.kept.sum()), *told])
+    counts = [RowCounts(s, *part) for s, part in zip(selection.columns.sites, parts, strict=True)]
     if not any(count.used for count in counts):
         parts = counts[:1] if selection.by_columns else counts
-        filtered, incomplete = sum(c.filtered for c in parts), sum(c.incomplete for c in parts)
-        raise DataError(
-            f"no rows are left: {filtered:,} are filtered out by `where` or a weight of zero, "
-            f"and {incomplete:,} have missing values"
+        filtered, incomplete = (
+            "some" if None in numbers else f"{sum(numbers):,}"
+            for numbers in ([c.filtered for c in parts], [c.incomplete for c in parts])
         )
+        raise DataError(
+            f"no rows are left: {filtered} are filtered out by `where` or a weight of zero, "
+            f"and {incomplete} have missing values"
+        )
+    contributing = {count.site for count in counts if count.used}
+    for count in counts:
+        if count.site not in contributing and count.incomplete != 0:
+            gate.warn(f"site {count.site!r} has no rows left, as each of them lacks some value")
     return counts
 
 
 def build_design(
-    selection: Selection,
-    recipe: Recipe,
+    selection: RowSelection,
+    request: MatrixRequest,
     encoding: Encoding,
     counts: list[RowCounts],
     unknown: Unknown = "error",
 ) -> DesignMatrix:
     """Collective. The matrix of the selected rows, not yet centred or scaled."""
-    party, formula, rows = selection.party, recipe.formula, counts[selection.rank].used
+    gate, formula, rows = selection.gate, request.formula, counts[selection.rank].used
     if selection.by_columns:
-        layout, mine = _split_columns(selection, recipe, encoding, rows)
+        layout, mine = _split_columns(selection, request, encoding, rows)
     else:
         width = encoding.intercept + len(encoding.sparse_columns) + sum(encoding.widths())
         layout = FederationMap.split(0, [c.used for c in counts], width, selection.columns.sites)
         mine = encoding
     held = sum(end - begin for begin, end in layout.intervals(selection.rank, 1))
-    party.policy.check_parameters(party.site, held, rows)
-    check_cells(selection, recipe, encoding)
+    gate.check_size(rows, held)
+    check_cells(selection, request, encoding)
 
-    with _at(party.site):
-        label = _companion(selection, formula.response, encoding.label)
-    weights = _companion(selection, recipe.weights)
-    offsets = [_companion(selection, variable) for variable in formula.offsets]
+    with _at(gate.site):
+        label = _row_values(selection, formula.response, encoding.label)
+    weights = _row_values(selection, request.weights)
+    offsets = [_row_values(selection, variable) for variable in formula.offsets]
     values = {
         at: selection.values.pop(variable)
-        for at, variable in enumerate(recipe.predictors)
+        for at, variable in enumerate(request.predictors)
         if variable in selection.values
     }
-    with _at(party.site):
+    with _at(gate.site):
         local = mine.build(values, selection.plain, rows, unknown)
-    companions = [values for values in (label, weights, *offsets) if values is not None]
-    check_block(party, recipe, mine, local, companions)
-    design = DesignMatrix(party, local, layout, split=int(selection.by_columns))
+    row_variables = [values for values in (label, weights, *offsets) if values is not None]
+    check_block(gate, request, mine, local, row_variables)
+    design = DesignMatrix(gate, local, layout, split=int(selection.by_columns))
     design.encoding, design.kept, design.counts = encoding, selection.kept, counts
     design.label, design.weights = label, weights
     design.offset = np.sum(np.array(offsets), axis=0) if offsets else None
@@ -150,8 +164,8 @@ def _at(site: str) -> Iterator[None]:
         raise DataError(f"site {site!r}: {error}") from None
 
 
-def _companion(
-    selection: Selection, variable: Variable | None, coded: Coded | None = None
+def _row_values(
+    selection: RowSelection, variable: Variable | None, coded: Coded | None = None
 ) -> Floats | None:
     """A value for each row. Its owner shares it with the ranks that hold other columns."""
     if variable is None:
@@ -160,18 +174,18 @@ def _companion(
     if values is not None:
         values = coded.encode(values) if coded else np.asarray(values)
     if selection.by_columns:
-        if values is not None:
-            selection.party.disclose_rows(f"sharing {variable.label!r} in a column-split fit")
-        values = selection.party.group.broadcast(values, root=selection.owner(variable.expression))
+        what = f"sharing {variable.label!r} in a column-split fit"
+        owner = selection.owner(variable.expression)
+        values = selection.gate.broadcast(what, values, owner, row_level=True)
     return np.asarray(values)
 
 
 def _split_columns(
-    selection: Selection, recipe: Recipe, encoding: Encoding, rows: int
+    selection: RowSelection, request: MatrixRequest, encoding: Encoding, rows: int
 ) -> tuple[FederationMap, Encoding]:
     """The map of the columns, in the order asked for, and the encoding of this rank's own."""
     owners = []
-    for term in recipe.formula.terms:
+    for term in request.formula.terms:
         ranks = {selection.owner(variable.expression) for variable in term}
         if len(ranks) > 1:
             raise InputError(f"{':'.join(v.label for v in term)} joins columns of different parts")

@@ -11,9 +11,9 @@ import numpy as np
 
 from plait.arrays import Block, Floats, Mask, dense, is_sparse, strips
 from plait.federation.design.encoding import Encoding
-from plait.federation.design.request import Recipe
-from plait.federation.design.rows import Selection
-from plait.federation.pooling.party import Party
+from plait.federation.design.request import MatrixRequest
+from plait.federation.design.rows import RowSelection
+from plait.federation.pooling.gate import Gate
 
 # Beyond this, some sum gives a row's value to within about 3%.
 _MOST_LEVERAGE = 0.999
@@ -29,21 +29,21 @@ def has_rare_exceptions(values: Floats, fewest: int) -> bool:
     return 0 < int(np.count_nonzero(values != first.values[first.counts.argmax()])) < fewest
 
 
-def check_variables(selection: Selection, recipe: Recipe) -> None:
+def check_variables(selection: RowSelection, request: MatrixRequest) -> None:
     """Refuse a variable of numbers that has rare exceptions."""
-    for variable in (*recipe.predictors, *recipe.companions):
+    for variable in (*request.predictors, *request.row_variables):
         if isinstance(values := selection.values.get(variable), np.ndarray):
-            _check_column(selection.party, variable.label, values)
+            _check_column(selection.gate, variable.label, values)
 
 
-def check_cells(selection: Selection, recipe: Recipe, encoding: Encoding) -> None:
+def check_cells(selection: RowSelection, request: MatrixRequest, encoding: Encoding) -> None:
     """Refuse a rare combination of a term's levels, or a rare level of a stored encoding."""
-    party = selection.party
-    if party.policy.min_level_count <= 1:
+    gate = selection.gate
+    if gate.policy.min_level_count <= 1:
         return
-    coded = dict(zip(recipe.predictors, encoding.variables, strict=True))
-    terms = list(recipe.formula.terms)
-    if (response := recipe.formula.response) and encoding.label:
+    coded = dict(zip(request.predictors, encoding.variables, strict=True))
+    terms = list(request.formula.terms)
+    if (response := request.formula.response) and encoding.label:
         coded[response] = encoding.label
         terms.append((response,))
     held = {v for v in coded if coded[v].levels is not None and v in selection.values}
@@ -53,21 +53,21 @@ def check_cells(selection: Selection, recipe: Recipe, encoding: Encoding) -> Non
             codes = coded[variable].encode(selection.values[variable], "ignore")
             cells = cells * (len(coded[variable].levels or ()) + 1) + codes
         counts = np.unique_counts(cells[~np.isnan(cells)]).counts.tolist()
-        party.policy.check_levels(party.site, ":".join(v.label for v in factors), counts)
+        gate.policy.check_levels(gate.site, ":".join(v.label for v in factors), counts)
 
 
 def check_block(
-    party: Party,
-    recipe: Recipe,
+    gate: Gate,
+    request: MatrixRequest,
     encoding: Encoding,
     block: Block,
-    companions: Sequence[Floats],
+    row_variables: Sequence[Floats],
 ) -> None:
     """Refuse a product with rare exceptions, and terms that together single out a row.
 
-    `encoding` is that of this part's `block`, and `companions` are the values of the recipe's.
+    `encoding` is that of this part's `block`, and `row_variables` are the values of the request's.
     """
-    if party.policy.min_level_count <= 1 or not block.shape[0]:
+    if gate.policy.min_level_count <= 1 or not block.shape[0]:
         return
     by_column = block.tocsc() if is_sparse(block) and encoding.terms else block
     plain: list[int] = []
@@ -77,24 +77,24 @@ def check_block(
         if len(term) > 1:
             name = ":".join(encoding.variables[at].name for at, _ in term)
             for column in columns:
-                _check_column(party, name, dense(by_column[:, [column]]).ravel())
-        elif not recipe.predictors[term[0][0]].is_computed:
+                _check_column(gate, name, dense(by_column[:, [column]]).ravel())
+        elif not request.predictors[term[0][0]].is_computed:
             plain += columns
     # The columns of a list are all plain, and may be too many to factorise.
     every = list(range(int(encoding.intercept), begin))
-    every, plain = (every, plain) if recipe.is_formula else ([], [])
+    every, plain = (every, plain) if request.is_formula else ([], [])
 
     def stand_out(columns: list[int], with_computed: bool) -> Mask:
-        given = zip(recipe.companions, companions, strict=True)
+        given = zip(request.row_variables, row_variables, strict=True)
         others = {v: values for v, values in given if with_computed or not v.is_computed}
-        weights = others.pop(recipe.weights, None) if recipe.weights else None
+        weights = others.pop(request.weights, None) if request.weights else None
         return ~(leverages(block, columns, list(others.values()), weights) <= _MOST_LEVERAGE)
 
-    if every == plain and not any(variable.is_computed for variable in recipe.companions):
+    if every == plain and not any(variable.is_computed for variable in request.row_variables):
         return
     # A row that stands out in the file's own columns is not the formula's doing.
     if (rows := stand_out(every, True)).any() and (rows & ~stand_out(plain, False)).any():
-        party.policy.refuse_singling_out(party.site, "what the job computes from the columns")
+        gate.policy.refuse_singling_out(gate.site, "what the job computes from the columns")
 
 
 def leverages(
@@ -127,7 +127,7 @@ def leverages(
         return np.concatenate([np.sum((x @ whitening) ** 2, axis=1) for x in weighted()])
 
 
-def _check_column(party: Party, name: str, values: Floats) -> None:
-    fewest = party.policy.min_level_count
+def _check_column(gate: Gate, name: str, values: Floats) -> None:
+    fewest = gate.policy.min_level_count
     if fewest > 1 and has_rare_exceptions(values[~np.isnan(values)], fewest):
-        party.policy.refuse_singling_out(party.site, repr(name))
+        gate.policy.refuse_singling_out(gate.site, repr(name))

@@ -1,4 +1,4 @@
-"""An agreed recipe that turns rows into a matrix of numbers.
+"""An agreed rule that turns rows into a matrix of numbers.
 
 An encoding is a plain value. The sites agree on it once; a model keeps its JSON form, and applies
 it to new rows without a group. A matrix's columns are the intercept and those of each term, or

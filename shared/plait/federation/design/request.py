@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
 from plait.errors import InputError, UsageError
-from plait.federation.design.rows import Missing, Selection
+from plait.federation.design.rows import Missing, RowSelection
 from plait.formula.expression import names_in
 from plait.formula.terms import Formula, Variable, parse_formula
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class MatrixOptions:
     """The keywords of `FederatedTable.matrix`, which describes them."""
 
     label: str | None = None
@@ -30,11 +30,11 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class MatrixRequest:
     """A list of columns becomes a formula too, but for `plain` columns of a sparse file."""
 
     formula: Formula
-    options: Options
+    options: MatrixOptions
     weights: Variable | None
     is_formula: bool = False
     plain: Sequence[str] = ()
@@ -44,7 +44,7 @@ class Recipe:
         return list(dict.fromkeys(variable for term in self.formula.terms for variable in term))
 
     @property
-    def companions(self) -> list[Variable]:
+    def row_variables(self) -> list[Variable]:
         """What goes with each row beside the matrix: the label, the weight and the offsets."""
         return [v for v in (self.formula.response, self.weights, *self.formula.offsets) if v]
 
@@ -55,7 +55,7 @@ class Recipe:
         return self.options.missing or ("drop" if self.is_formula else "error")
 
 
-def column_or_expression(selection: Selection, text: str | None, what: str) -> Variable | None:
+def column_or_expression(selection: RowSelection, text: str | None, what: str) -> Variable | None:
     """A column, whatever characters its name holds, or else an expression."""
     if text is None:
         return None
@@ -69,9 +69,9 @@ def column_or_expression(selection: Selection, text: str | None, what: str) -> V
         raise
 
 
-def write_recipe(
-    selection: Selection, wanted: str | Sequence[str] | None, options: Options
-) -> Recipe:
+def parse_request(
+    selection: RowSelection, wanted: str | Sequence[str] | None, options: MatrixOptions
+) -> MatrixRequest:
     if options.missing not in (None, *get_args(Missing)):
         raise UsageError(f"`missing` must be one of {', '.join(get_args(Missing))}")
     label = column_or_expression(selection, options.label, "label")
@@ -104,4 +104,4 @@ def write_recipe(
         label = replace(label, factor=True)
     offsets = (*formula.offsets, *([offset] if offset else []))
     formula = replace(formula, response=label, offsets=offsets)
-    return Recipe(formula, options, weights, is_formula, plain)
+    return MatrixRequest(formula, options, weights, is_formula, plain)

@@ -14,7 +14,7 @@ from scipy import sparse
 
 from plait.arrays import Mask
 from plait.errors import DataError, InputError
-from plait.federation.pooling.party import Party
+from plait.federation.pooling.gate import Gate
 from plait.federation.schema.columns import Columns
 from plait.formula.evaluate import Values, evaluate, is_missing, take, type_of, values_of
 from plait.formula.expression import Expression, Name, names_in
@@ -26,12 +26,12 @@ Missing = Literal["error", "drop", "impute", "keep"]
 SITE = "site"
 
 
-class Selection:
+class RowSelection:
     """Collective. `load` takes the variables, `settle` fixes the rows."""
 
-    def __init__(self, party: Party, columns: Columns, axis: Axis) -> None:
-        self.party, self.columns, self.by_columns = party, columns, axis == "columns"
-        self.rank = party.group.rank
+    def __init__(self, gate: Gate, columns: Columns, axis: Axis) -> None:
+        self.gate, self.columns, self.by_columns = gate, columns, axis == "columns"
+        self.rank = gate.rank
         self.rows = columns.rows[self.rank]
         self.types: dict[str, ColumnType] = {}
         self.kinds: dict[Variable, ColumnType] = {}
@@ -43,7 +43,7 @@ class Selection:
         self._read: dict[str, Values] = {}
         self._holders: dict[str, set[int]] = {}
         if self.by_columns:
-            for rank in range(party.group.size):
+            for rank in range(gate.size):
                 for name in columns.held(rank):
                     self._holders.setdefault(name, set()).add(rank)
 
@@ -59,7 +59,7 @@ class Selection:
         if not self.by_columns:
             return self.rank
         names = list(names_in(expression))
-        ranks = set(range(self.party.group.size))
+        ranks = set(range(self.gate.size))
         if ranks := ranks.intersection(*(self._holders[self.resolve(name)] for name in names)):
             return min(ranks)
         raise InputError(f"no one part holds all of {', '.join(map(repr, sorted(set(names))))}")
@@ -78,7 +78,7 @@ class Selection:
         mine = [self.owner(expression) == self.rank for expression in expressions]
         self._read = dict(self._read_columns(stored))
         if len(stored) < len(names):
-            self._read[SITE] = pl.repeat(self.party.site, self.rows, dtype=pl.String, eager=True)
+            self._read[SITE] = pl.repeat(self.gate.site, self.rows, dtype=pl.String, eager=True)
         for variable, owned in zip(variables, mine, strict=False):
             if owned:
                 self.values[variable] = evaluate(variable.expression, self._read, self.rows)
@@ -125,7 +125,7 @@ class Selection:
             self._refuse(np.asarray(self.values[weights]) < 0, "a weight is negative")
         used = int(self.kept.sum())
         self.filtered, self.incomplete = self.rows - chosen, chosen - used
-        self.party.policy.check_rows(self.party.site, used)
+        self.gate.check_size(used)
         if used < self.rows:
             for variable, values in self.values.items():
                 self.values[variable] = take(values, self.kept)
@@ -161,7 +161,6 @@ class Selection:
             raise DataError(f"{self.columns.place(int(rows[0]))}: {problem}")
 
     def _agree_on_rows(self) -> None:
-        group = self.party.group
-        if self.by_columns and any(group.all_gather(not self.kept.all())):
-            self.party.disclose_rows("choosing rows of a table that is split by columns")
-            self.kept = group.all_reduce(self.kept.view(np.uint8), op="min").astype(bool)
+        if self.by_columns and self.gate.any(not self.kept.all()):
+            self.gate.disclose("choosing rows of a table that is split by columns")
+            self.kept = ~self.gate.any(~self.kept)

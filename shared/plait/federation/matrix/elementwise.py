@@ -9,14 +9,14 @@ from scipy import sparse
 
 from plait.arrays import Block, dense, is_sparse
 from plait.errors import InputError
-from plait.federation.matrix.pieces import Spread
+from plait.federation.matrix.pieces import Pieces
 
 
-def apply_ufunc(ufunc: np.ufunc, operands: Sequence[Spread | Block]) -> Spread:
+def apply_ufunc(ufunc: np.ufunc, operands: Sequence[Pieces | Block]) -> Pieces:
     """Operands are matrices, which broadcast as in NumPy but never along a split axis."""
-    first = next(operand for operand in operands if isinstance(operand, Spread))
+    first = next(operand for operand in operands if isinstance(operand, Pieces))
     split, length = first.split, first.map.shape[first.split]
-    shapes = [side.map.shape if isinstance(side, Spread) else side.shape for side in operands]
+    shapes = [side.map.shape if isinstance(side, Pieces) else side.shape for side in operands]
     try:
         fits = np.broadcast_shapes(*shapes)[split] == length
     except ValueError:
@@ -25,15 +25,15 @@ def apply_ufunc(ufunc: np.ufunc, operands: Sequence[Spread | Block]) -> Spread:
         raise InputError(f"cannot {ufunc.__name__} shapes {' and '.join(map(str, shapes))}")
     blocks = []
     for operand in operands:
-        if isinstance(operand, Spread):
-            if operand.split != split and first.party.group.size > 1:
+        if isinstance(operand, Pieces):
+            if operand.split != split and first.gate.size > 1:
                 raise first.misaligned(operand, ufunc.__name__)
             if operand.split == split:
                 first.require_aligned(operand, ufunc.__name__)
             blocks.append(operand.block)
             continue
         if first.records is not None and operand.shape[first.records] > 1:
-            first.party.disclose_rows("an operand with a chosen value for each row")
+            first.gate.disclose("an operand with a chosen value for each row")
         blocks.append(first.slice_of(operand, split) if operand.shape[split] == length else operand)
     result = _keeping_zeros(ufunc, blocks) if any(map(is_sparse, blocks)) else None
     if result is None:

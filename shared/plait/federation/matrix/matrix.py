@@ -12,9 +12,9 @@ from plait.arrays import Block, Floats, as_block, dense
 from plait.collective import Group
 from plait.errors import InputError, UsageError
 from plait.federation.matrix import slicing
-from plait.federation.matrix.binding import bind_spreads
+from plait.federation.matrix.binding import bind_pieces
 from plait.federation.matrix.elementwise import apply_ufunc
-from plait.federation.matrix.pieces import Spread
+from plait.federation.matrix.pieces import Pieces
 from plait.federation.matrix.products import multiply
 from plait.federation.matrix.reductions import (
     Reduction,
@@ -23,8 +23,8 @@ from plait.federation.matrix.reductions import (
     reduce_all,
     reduce_columns,
 )
+from plait.federation.pooling.gate import Gate
 from plait.federation.pooling.moments import Moments
-from plait.federation.pooling.party import Party
 from plait.policy import OPEN, Policy
 from plait.spec.maps import FederationMap
 
@@ -38,8 +38,8 @@ class FederatedMatrix(NDArrayOperatorsMixin):
     matrix that is split by rows, stays federated.
     """
 
-    def __init__(self, party: Party, local: Block, layout: FederationMap, split: int) -> None:
-        self._spread = Spread(party, local, layout, split, records=0)
+    def __init__(self, gate: Gate, local: Block, layout: FederationMap, split: int) -> None:
+        self._pieces = Pieces(gate, local, layout, split, records=0)
         self.ndim = 2
 
     @staticmethod
@@ -48,26 +48,26 @@ class FederatedMatrix(NDArrayOperatorsMixin):
     ) -> "FederatedMatrix":
         """Collective. The ranks' blocks, one after another along `axis`."""
         block = as_block(local, "a block")
-        party = Party(group, site or f"rank-{group.rank}", policy)
+        gate = Gate(group, site or f"rank-{group.rank}", policy)
         if axis == 0 and block.ndim:
-            policy.check_rows(party.site, block.shape[0])
-        sites, shapes = zip(*group.all_gather([party.site, list(block.shape)]), strict=True)
+            gate.check_size(block.shape[0])
+        sites, shapes = zip(*gate.reveal("shapes", [gate.site, list(block.shape)]), strict=True)
         if any(len(shape) != block.ndim or not 0 <= axis < len(shape) for shape in shapes):
             raise InputError(f"blocks of shapes {shapes} cannot be joined along axis {axis}")
         across = {shape[1 - axis] if block.ndim == 2 else 1 for shape in shapes}
         if len(across) > 1:
             raise InputError(f"blocks of shapes {shapes} cannot be joined along axis {axis}")
         layout = FederationMap.split(axis, [shape[axis] for shape in shapes], across.pop(), sites)
-        return _wrap(Spread(party, _as_column(block), layout, axis, 0), block.ndim == 1)
+        return _wrap(Pieces(gate, _as_column(block), layout, axis, 0), block.ndim == 1)
 
     @property
     def local(self) -> Block:
         """This task's block: a NumPy array or a SciPy sparse array."""
-        return self._spread.block if self.ndim == 2 else self._spread.block[:, 0]
+        return self._pieces.block if self.ndim == 2 else self._pieces.block[:, 0]
 
     @property
     def map(self) -> FederationMap:
-        return self._spread.map
+        return self._pieces.map
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -76,20 +76,20 @@ class FederatedMatrix(NDArrayOperatorsMixin):
 
     @property
     def T(self) -> "FederatedMatrix":
-        return _wrap(self._spread.transpose()) if self.ndim == 2 else self
+        return _wrap(self._pieces.transpose()) if self.ndim == 2 else self
 
     def positions(self, axis: int) -> NDArray[np.intp]:
         """Where the rows (axis 0) or columns (axis 1) of `local` lie in the whole."""
         whole = np.arange(self.map.shape[axis])
-        return self._spread.slice_of(whole, 0) if axis == self._spread.split else whole
+        return self._pieces.slice_of(whole, 0) if axis == self._pieces.split else whole
 
     def like(self, local: Any) -> "FederatedMatrix":
         """A matrix or vector that is split as this one is, from this task's block of it."""
-        block, spread = as_block(local, "a block"), self._spread
-        spread = spread.transpose() if block.ndim == 1 and spread.split else spread
-        if not block.ndim or block.shape[spread.split] != spread.block.shape[spread.split]:
+        block, pieces = as_block(local, "a block"), self._pieces
+        pieces = pieces.transpose() if block.ndim == 1 and pieces.split else pieces
+        if not block.ndim or block.shape[pieces.split] != pieces.block.shape[pieces.split]:
             raise UsageError(f"a block of shape {block.shape} does not match {self.local.shape}")
-        return _wrap(spread.with_block(_as_column(block)), block.ndim == 1)
+        return _wrap(pieces.with_block(_as_column(block)), block.ndim == 1)
 
     def broadcast_sliced(self, operand: Any, transposed: bool = False, root: int = 0) -> Block:
         """Send each rank only its slice of the root's operand, which the others need not have.
@@ -97,18 +97,18 @@ class FederatedMatrix(NDArrayOperatorsMixin):
         If this matrix is split by rows, a rank gets the same rows of the operand, or with
         `transposed` those columns. If it is split by columns, it is the other way round.
         """
-        group, split = self._spread.party.group, self._spread.split
-        return slicing.broadcast_sliced(group, operand, self.map, split, transposed, root)
+        gate, split = self._pieces.gate, self._pieces.split
+        return slicing.broadcast_sliced(gate, operand, self.map, split, transposed, root)
 
     def broadcast(self, operand: Any, root: int = 0) -> Block:
         """Send every rank the whole of the root's operand, dense or sparse."""
-        group = self._spread.party.group
-        packed = slicing.pack(as_block(operand)) if group.rank == root else None
-        return slicing.unpack(group.broadcast(packed, root=root))
+        gate = self._pieces.gate
+        packed = slicing.pack(as_block(operand)) if gate.rank == root else None
+        return slicing.unpack(gate.broadcast("an operand", packed, root))
 
     def collect(self) -> Block:
         """The whole matrix, at every rank. This is row-level, so a site's policy may refuse it."""
-        whole = self._spread.gather()
+        whole = self._pieces.gather()
         return whole if self.ndim == 2 else whole[:, 0]
 
     def sum(self, axis: int | None = None) -> Any:
@@ -131,7 +131,7 @@ class FederatedMatrix(NDArrayOperatorsMixin):
 
     def quantile(self, probabilities: Sequence[float]) -> Floats:
         """Exact quantiles of each column, a row for each probability. They are row-level."""
-        found = column_quantiles(self._spread, probabilities)
+        found = column_quantiles(self._pieces, probabilities)
         return found if self.ndim == 2 else found[:, 0]
 
     def moments(self, weights: Floats | None = None, cross: bool = False) -> Moments:
@@ -139,7 +139,7 @@ class FederatedMatrix(NDArrayOperatorsMixin):
 
         `weights` has an entry for each row of `local`.
         """
-        return column_moments(self._spread, weights, cross)
+        return column_moments(self._pieces, weights, cross)
 
     def cov(self, ddof: int = 1) -> Floats:
         """The covariances between the columns."""
@@ -182,9 +182,9 @@ class FederatedMatrix(NDArrayOperatorsMixin):
         if axis is not None and not -self.ndim <= axis < self.ndim:
             raise InputError(f"a matrix of shape {self.shape} has no axis {axis}")
         if axis is None or self.ndim == 1:
-            return reduce_all(self._spread, how, ddof)
-        result = reduce_columns(self._spread.transpose() if axis % 2 else self._spread, how, ddof)
-        return _wrap(result.transpose(), vector=True) if isinstance(result, Spread) else result
+            return reduce_all(self._pieces, how, ddof)
+        result = reduce_columns(self._pieces.transpose() if axis % 2 else self._pieces, how, ddof)
+        return _wrap(result.transpose(), vector=True) if isinstance(result, Pieces) else result
 
 
 def bind(parts: Sequence[Any], axis: int = 0) -> FederatedMatrix:
@@ -195,13 +195,13 @@ def bind(parts: Sequence[Any], axis: int = 0) -> FederatedMatrix:
     sides = [part if isinstance(part, FederatedMatrix) else as_block(part) for part in parts]
     if axis not in (0, 1) or not any(isinstance(side, FederatedMatrix) for side in sides):
         raise UsageError("`bind` needs axis 0 or 1, and at least one federated matrix")
-    return _wrap(bind_spreads([_as_matrix(side, as_row=axis == 0) for side in sides], axis))
+    return _wrap(bind_pieces([_as_matrix(side, as_row=axis == 0) for side in sides], axis))
 
 
-def _wrap(spread: Spread, vector: bool = False) -> FederatedMatrix:
+def _wrap(pieces: Pieces, vector: bool = False) -> FederatedMatrix:
     """A vector is kept as a dense matrix of one column."""
     matrix = object.__new__(FederatedMatrix)
-    matrix._spread = replace(spread, block=dense(spread.block)) if vector else spread
+    matrix._pieces = replace(pieces, block=dense(pieces.block)) if vector else pieces
     matrix.ndim = 1 if vector else 2
     return matrix
 
@@ -210,8 +210,8 @@ def _as_column(block: Block) -> Block:
     return block if block.ndim == 2 else block.reshape(-1, 1)
 
 
-def _as_matrix(side: Any, as_row: bool) -> Spread | Block:
-    matrix = side._spread if isinstance(side, FederatedMatrix) else _as_column(side)
+def _as_matrix(side: Any, as_row: bool) -> Pieces | Block:
+    matrix = side._pieces if isinstance(side, FederatedMatrix) else _as_column(side)
     return matrix.transpose() if as_row and side.ndim == 1 else matrix
 
 
@@ -222,14 +222,14 @@ def _by_row(operand: Any, ndim: int) -> Any:
         raise InputError("with a vector v, the weights and y must be vectors too")
     if operand.ndim == ndim:
         return operand
-    return _wrap(operand._spread) if isinstance(operand, FederatedMatrix) else _as_column(operand)
+    return _wrap(operand._pieces) if isinstance(operand, FederatedMatrix) else _as_column(operand)
 
 
 def _matmul(left: Any, right: Any) -> Any:
     if not (left.ndim and right.ndim):
         raise InputError("`@` needs vectors or matrices; multiply by a number with `*`")
     product = multiply(_as_matrix(left, as_row=True), _as_matrix(right, as_row=False))
-    if isinstance(product, Spread):
+    if isinstance(product, Pieces):
         vector = min(left.ndim, right.ndim) == 1
         return _wrap(product.transpose() if left.ndim == 1 else product, vector)
     return dense(product)[

@@ -14,18 +14,18 @@ from numpy.typing import NDArray
 from plait.arrays import Block, dense, is_sparse, join
 from plait.errors import InputError
 from plait.federation.matrix.slicing import cut, pack, unpack
-from plait.federation.pooling.party import Party
+from plait.federation.pooling.gate import Gate
 from plait.spec.maps import FederationMap
 
 
 @dataclass(frozen=True)
-class Spread:
+class Pieces:
     """`block` is this rank's pieces, in the map's order, as one matrix.
 
     `records` is None once the records have been summed away.
     """
 
-    party: Party
+    gate: Gate
     block: Block
     map: FederationMap
     split: int
@@ -33,27 +33,27 @@ class Spread:
 
     @property
     def intervals(self) -> list[tuple[int, int]]:
-        return self.map.intervals(self.party.group.rank, self.split)
+        return self.map.intervals(self.gate.rank, self.split)
 
-    def transpose(self) -> "Spread":
+    def transpose(self) -> "Pieces":
         records = None if self.records is None else 1 - self.records
-        return Spread(self.party, self.block.T, self.map.transpose(), 1 - self.split, records)
+        return Pieces(self.gate, self.block.T, self.map.transpose(), 1 - self.split, records)
 
-    def with_block(self, block: Block) -> "Spread":
+    def with_block(self, block: Block) -> "Pieces":
         """Another matrix, with the same split."""
         across = 1 - self.split
         pieces = [p.with_interval(across, 0, block.shape[across]) for p in self.map.pieces]
         return replace(self, block=block, map=FederationMap.along(self.split, pieces))
 
-    def is_aligned(self, other: "Spread") -> bool:
+    def is_aligned(self, other: "Pieces") -> bool:
         """Whether every rank holds the same intervals of the two split axes."""
         return self._places() == other._places()
 
-    def require_aligned(self, other: "Spread", what: str) -> None:
-        if self.party.group is not other.party.group or not self.is_aligned(other):
+    def require_aligned(self, other: "Pieces", what: str) -> None:
+        if not self.gate.shares_group_with(other.gate) or not self.is_aligned(other):
             raise self.misaligned(other, what)
 
-    def misaligned(self, other: "Spread", what: str) -> InputError:
+    def misaligned(self, other: "Pieces", what: str) -> InputError:
         ours, theirs = (f"{side.map.kind} {side.map.shape}" for side in (self, other))
         return InputError(f"cannot {what} {ours} and {theirs}: their pieces are not aligned")
 
@@ -63,13 +63,13 @@ class Spread:
 
     def total(self, addend: Block) -> NDArray[Any]:
         """Collective. The sum of all ranks' addends."""
-        return np.asarray(self.party.group.all_reduce(dense(addend)))
+        return self.gate.sum(dense(addend))
 
     def gather(self) -> Block:
         """Collective. The whole matrix, at every rank."""
-        if self.records is not None:
-            self.party.disclose_rows("collecting a federated matrix")
-        blocks = [unpack(value) for value in self.party.group.all_gather(pack(self.block))]
+        what = "collecting a federated matrix" if self.records is not None else "sums by column"
+        parts = self.gate.reveal(what, pack(self.block), row_level=self.records is not None)
+        blocks = [unpack(part) for part in parts]
         taken = [0] * len(blocks)
         placed = []
         for piece in self.map.pieces:
@@ -82,8 +82,7 @@ class Spread:
     def disclose_products(self, parameters: int) -> None:
         """Declare sums of products over the records, with so many columns."""
         if self.records is not None:
-            records = self.block.shape[self.records]
-            self.party.policy.check_parameters(self.party.site, parameters, records)
+            self.gate.check_size(self.block.shape[self.records], parameters)
 
     def _places(self) -> list[tuple[int, tuple[int, int]]]:
         pieces = self.map.pieces

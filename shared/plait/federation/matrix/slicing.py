@@ -9,8 +9,8 @@ import numpy as np
 from scipy import sparse
 
 from plait.arrays import Block, as_block, is_sparse, join
-from plait.collective import Group
 from plait.errors import InputError
+from plait.federation.pooling.gate import Gate
 from plait.spec.maps import FederationMap
 
 _THREADS_FROM_BYTES = 1 << 20  # below this, starting threads takes longer than the copies
@@ -53,16 +53,16 @@ def encode_slices(
 
 
 def broadcast_sliced(
-    group: Group, operand: Any, layout: FederationMap, split: int, transposed: bool, root: int
+    gate: Gate, operand: Any, layout: FederationMap, split: int, transposed: bool, root: int
 ) -> Block:
     """Collective. This rank's slice of the root's operand; if it does not fit, all ranks raise."""
     slices = None
-    if group.rank == root:
+    if gate.rank == root:
         try:
             slices = encode_slices(as_block(operand), layout, split, transposed)
         except InputError as error:
-            slices = [str(error)] * group.size
-    received = group.scatter(slices, root=root)
+            slices = [str(error)] * gate.size
+    received = gate.scatter("an operand", slices, root)
     if isinstance(received, str):
         raise InputError(received)
     return unpack(received)

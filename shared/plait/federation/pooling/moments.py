@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from plait.arrays import Block, Floats, dense, is_sparse, strips
-from plait.collective import Group
+from plait.federation.pooling.gate import Gate
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,13 @@ class Moments:
 
 
 def moments(
-    group: Group | None, block: Block, weights: Floats | None = None, cross: bool = False
+    gate: Gate | None, block: Block, weights: Floats | None = None, cross: bool = False
 ) -> Moments:
-    """The moments of all ranks' blocks together, or without a group those of this block."""
+    """The moments of all ranks' blocks together, or without a gate those of this block."""
 
     def total(*parts: Floats) -> Floats:
         flat = np.concatenate([np.ravel(part) for part in parts])
-        return flat if group is None else np.asarray(group.all_reduce(flat))
+        return flat if gate is None else gate.sum(flat)
 
     rows, width = block.shape
     weight = np.ones(rows) if weights is None else weights

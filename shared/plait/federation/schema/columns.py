@@ -5,17 +5,15 @@ the kinds of their cells. Every rank draws the same conclusions from the same me
 in one site's file is raised by all, in the same words.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import polars as pl
 from scipy.sparse import csr_array
 
-from plait.collective import Group
 from plait.errors import DataError
-from plait.federation.pooling.levels import agree_levels
-from plait.federation.schema.outlines import Roster, outline
-from plait.policy import Policy
+from plait.federation.pooling.gate import Gate
+from plait.federation.schema.outlines import Outlines, outline
 from plait.readers import ColumnType, Source
 from plait.readers.types.tally import decide
 from plait.spec.part import Axis
@@ -28,65 +26,66 @@ class Columns:
     describes the dataset: all ranks make it, with the same names and in the same order.
     """
 
-    def __init__(self, group: Group, source: Source, policy: Policy, axis: Axis = "rows") -> None:
-        self._group = group
+    def __init__(self, gate: Gate, source: Source, axis: Axis = "rows") -> None:
+        self._gate = gate
         self._source = source
-        self._policy = policy
         self._axis = axis
         self._types: dict[str, ColumnType] = {}
         self._problems: dict[str, str] = {}
-        self._agreed: Roster | None = None
+        self._agreed: Outlines | None = None
 
     @property
-    def _roster(self) -> Roster:
+    def _outlines(self) -> Outlines:
         # Python 3.11's cached_property has one lock for all instances, and ranks may be threads.
         if self._agreed is None:
-            outlines = self._group.all_gather(outline(self._source, self._policy))
-            self._agreed = Roster(outlines, self._axis)
+            outlines = self._gate.reveal(
+                "column names and the number of rows", outline(self._source, self._gate.policy)
+            )
+            self._agreed = Outlines(outlines, self._axis)
         return self._agreed
 
     @property
     def names(self) -> list[str]:
         """Every part's columns, in order of first appearance, without those a policy hides."""
-        return self._roster.names
+        return self._outlines.names
 
     @property
     def sites(self) -> list[str]:
         """Each rank's site."""
-        return [part["site"] for part in self._roster.outlines]
+        return [part["site"] for part in self._outlines.outlines]
 
     @property
     def rows(self) -> list[int]:
         """Each rank's number of rows."""
-        return [part["rows"] for part in self._roster.outlines]
+        return [part["rows"] for part in self._outlines.outlines]
 
     @property
     def is_sparse(self) -> bool:
         """Whether some part is stored without its zeros."""
-        return self._roster.is_sparse
+        return self._outlines.is_sparse
 
     def __contains__(self, name: str) -> bool:
-        return self._roster.find(name) is not None
+        return self._outlines.find(name) is not None
 
     def resolve(self, name: str) -> str:
         """The agreed spelling of a column's name."""
-        return self._roster.resolve(name)
+        return self._outlines.resolve(name)
 
     def held(self, rank: int | None = None) -> list[str]:
         """The columns that a rank holds, by default this one."""
         if self._axis == "rows":
             return self.names
-        spelling = self._roster.spellings[self._group.rank if rank is None else rank]
+        spelling = self._outlines.spellings[self._gate.rank if rank is None else rank]
         return [name for name in self.names if name in spelling]
 
     def holds(self, name: str) -> bool:
         """Whether this rank holds a column."""
         agreed = self.resolve(name)
-        return self._axis == "rows" or agreed in self._roster.spellings[self._group.rank]
+        return self._axis == "rows" or agreed in self._outlines.spellings[self._gate.rank]
 
     def lack(self, name: str) -> str | None:
         """A message about a part that lacks a column which others have, if there is one."""
-        return self._roster.lack(self.resolve(name))
+        return self._outlines.lack(self.resolve(name))
 
     def place(self, row: int) -> str:
         """The site, file and line of one of this part's rows."""
@@ -94,7 +93,7 @@ class Columns:
 
     def types(self, names: Sequence[str]) -> dict[str, ColumnType]:
         """The type of each column."""
-        agreed = list(map(self._roster.resolve, names))
+        agreed = list(map(self._outlines.resolve, names))
         self._agree(agreed)
         for name in agreed:
             if name in self._problems:
@@ -116,16 +115,12 @@ class Columns:
 
     def sparse(self, names: Sequence[str]) -> csr_array:
         """Numeric columns as a sparse matrix with NaN for missing."""
-        if self._roster.is_all_features:  # There may be millions, and nothing to agree on.
-            own = list(map(self._roster.resolve, names))
-            self._policy.check_columns(self._source.site, own)
+        if self._outlines.is_all_features:  # There may be millions, and nothing to agree on.
+            own = list(map(self._outlines.resolve, names))
+            self._gate.policy.check_columns(self._source.site, own)
         else:
             own = self._own_numeric(names)
         return self._source.open().sparse(own)
-
-    def levels(self, columns: Mapping[str, pl.Series | None]) -> dict[str, dict[Any, int]]:
-        """The sorted levels of each series over all ranks, with counts, if the policy allows."""
-        return agree_levels(self._group, self._policy, self._source.site, columns)
 
     def schema(self) -> list[dict[str, Any]]:
         """Every column with its type, or with the problem that keeps it from having one."""
@@ -139,11 +134,12 @@ class Columns:
     def detected(self) -> list[dict[str, Any]]:
         """How each rank's files were read."""
         part = {"site": self._source.site, "path": self._source.path}
-        rows = self.rows[self._group.rank]
-        return self._group.all_gather(part | {"rows": rows, "files": self._source.open().detected})
+        rows = self.rows[self._gate.rank]
+        files = self._source.open().detected
+        return self._gate.reveal("how the files were read", part | {"rows": rows, "files": files})
 
     def _own(self, name: str) -> str:
-        return self._roster.spellings[self._group.rank].get(self.resolve(name), name)
+        return self._outlines.spellings[self._gate.rank].get(self.resolve(name), name)
 
     def _own_numeric(self, names: Sequence[str]) -> list[str]:
         for name, type in self.types(names).items():
@@ -152,29 +148,32 @@ class Columns:
                     f"column {name!r} holds text or codes, and numbers are needed here; "
                     f"leave it out, or set `types: {{{name}: number}}`"
                 )
-        spelling, by_rows = self._roster.spellings[self._group.rank], self._axis == "rows"
-        agreed = map(self._roster.resolve, names)
+        spelling, by_rows = self._outlines.spellings[self._gate.rank], self._axis == "rows"
+        agreed = map(self._outlines.resolve, names)
         return [spelling.get(name, name) for name in agreed if by_rows or name in spelling]
 
     def _agree(self, names: Sequence[str]) -> None:
         """Give every name a type or a problem, in one round at most."""
-        roster = self._roster
-        spelling = roster.spellings[self._group.rank]
+        outlines = self._outlines
+        spelling = outlines.spellings[self._gate.rank]
         new = [n for n in dict.fromkeys(names) if n not in self._types and n not in self._problems]
-        self._policy.check_columns(self._source.site, (spelling[n] for n in new if n in spelling))
+        self._gate.policy.check_columns(
+            self._source.site, (spelling[n] for n in new if n in spelling)
+        )
         open_names = []
         for name in new:
-            if lack := roster.lack(name):
+            if lack := outlines.lack(name):
                 self._problems[name] = lack
-            elif roster.is_numeric(name):
+            elif outlines.is_numeric(name):
                 self._types[name] = "number"
             else:
                 open_names.append(name)
         if not open_names:
             return
         mine = self._source.open().tallies([spelling[n] for n in open_names if n in spelling])
-        gathered = self._group.all_gather(
-            [mine[spelling[name]] if name in spelling else [] for name in open_names]
+        gathered = self._gate.reveal(
+            "the kinds of cells",
+            [mine[spelling[name]] if name in spelling else [] for name in open_names],
         )
         for at, name in enumerate(open_names):
             try:

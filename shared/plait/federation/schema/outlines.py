@@ -51,7 +51,7 @@ def outline(source: Source, policy: Policy) -> Outline:
     )
 
 
-class Roster:
+class Outlines:
     """The agreed names, and each rank's own spelling of those that it holds."""
 
     def __init__(self, outlines: Sequence[Outline], axis: Axis) -> None:

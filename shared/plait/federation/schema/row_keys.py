@@ -5,23 +5,23 @@ from hashlib import sha256
 import polars as pl
 
 from plait.errors import DataError, InputError
-from plait.federation.pooling.party import Party
+from plait.federation.pooling.gate import Gate
 from plait.federation.schema.columns import Columns
 
 
-def compare_keys(party: Party, columns: Columns, key: str) -> None:
+def compare_keys(gate: Gate, columns: Columns, key: str) -> None:
     """Collective. Only digests of the keys travel; halving finds the first row that differs."""
-    group, name = party.group, columns.resolve(key)
+    name = columns.resolve(key)
     for rank, site in enumerate(columns.sites):
         if name not in columns.held(rank):
             raise InputError(f"the part at site {site!r} has no key column {key!r}")
-    party.disclose_rows("comparing a key column")
+    gate.disclose("comparing a key column")
     keys = columns.frame([name])[name]
     if keys.null_count():
         raise DataError(f"{columns.place(int(keys.is_null().arg_true()[0]))}: the key is missing")
 
     def odd_rank(rows: int) -> int | None:
-        digests = group.all_gather(_digest(keys.head(rows)))
+        digests = gate.reveal("comparing a key column", _digest(keys.head(rows)))
         return next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
 
     same, different = 0, len(keys)
@@ -33,7 +33,7 @@ def compare_keys(party: Party, columns: Columns, key: str) -> None:
             same = middle
         else:
             different, odd = middle, found
-    places = group.all_gather(columns.place(same))
+    places = gate.reveal("the place of an error", columns.place(same))
     raise DataError(
         f"the rows do not match: the key {key!r} differs at {places[0]} and {places[odd]}"
     )
