@@ -12,10 +12,7 @@ from contextlib import suppress
 
 # Threads do not survive a fork, so the fork server sets each to 1. A task sets its job's `threads`.
 THREAD_VARIABLES = (
-    *(
-        f"{library}_NUM_THREADS"
-        for library in ("BLIS", "MKL", "NUMEXPR", "OMP", "OPENBLAS", "RAYON")
-    ),
+    *(f"{name}_NUM_THREADS" for name in ("BLIS", "MKL", "NUMEXPR", "OMP", "OPENBLAS", "RAYON")),
     "POLARS_MAX_THREADS",
     "VECLIB_MAXIMUM_THREADS",
 )

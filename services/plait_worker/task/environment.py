@@ -6,6 +6,7 @@ import platform
 import sys
 from contextlib import suppress
 from functools import cache
+from glob import glob
 from importlib import import_module
 from importlib.metadata import version
 from itertools import accumulate
@@ -34,25 +35,26 @@ def limit_threads(count: int, algorithm: Algorithm) -> None:
     os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(count)))
     if hasattr(pl.Config, "reload_env_vars"):  # Older versions read theirs at the first query.
         pl.Config.reload_env_vars()
-    _thread_pools().limit(limits=count)
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(count)  # threadpoolctl does not find the BLAS inside PyTorch.
     if (numba := sys.modules.get("numba")) is None:
         os.environ["NUMBA_NUM_THREADS"] = str(count)
     elif not algorithm.builtin:  # This takes 20 ms, and no built-in has a parallel loop.
         numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
+        _thread_pools.cache_clear()  # Numba may have just loaded OpenMP.
+    _thread_pools().limit(limits=count)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(count)  # threadpoolctl does not find the BLAS inside PyTorch.
 
 
 @cache
 def package_digest(path: Path) -> str:
     """A SHA-256 of a module's file, or of the names and contents of a package's files."""
     digest = hashlib.sha256()
-    for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-        name = file.relative_to(path)
-        if file.is_file() and not any(part.startswith((".", "__pycache__")) for part in name.parts):
-            digest.update(os.fsencode(name) + b"\0")
+    # Unlike pathlib, glob skips hidden files.
+    names = glob("**", root_dir=path, recursive=True) if path.is_dir() else [""]  # noqa: PTH207
+    for name in sorted(names):
+        if "__pycache__" not in name and (file := path / name).is_file():
             with suppress(OSError), file.open("rb") as contents:
-                digest.update(hashlib.file_digest(contents, "sha256").digest())
+                digest.update(os.fsencode(name) + hashlib.file_digest(contents, "sha256").digest())
     return digest.hexdigest()
 
 
