@@ -18,6 +18,10 @@ class DataError(InputError):
     """A site's data cannot be used. The message gives the place and never a cell's value."""
 
 
+class DataChanged(InputError):
+    """A site's file changed while it was in use, so the rows already read may not match it."""
+
+
 class PolicyError(InputError):
     """A site's policy refuses the work. The message names the site and the rule."""
 

@@ -53,7 +53,8 @@ class Contents:
             for name, markers in missing.items()
             if name != "*"
         }
-        self._declared = {names.find(n) or fold(n): t for n, t in (options.types or {}).items()}
+        types = {n: t for table in tables for n, t in table.types.items()} | (options.types or {})
+        self._declared = {names.find(n) or fold(n): t for n, t in types.items()}
         self.named_in_options = [name for name in [*missing, *(options.types or {})] if name != "*"]
 
     def is_numeric(self, name: str) -> bool:

@@ -30,6 +30,7 @@ class ReadOptions(StrictModel):
     separator: str | None = None
     quote: Literal['"', "'", "none"] | None = None
     decimal: Literal[".", ","] | None = None
+    comments: bool | None = None
     encoding: str | None = None
     skip_rows: int | None = Field(default=None, ge=0)
     skip_footer: int | None = Field(default=None, ge=0)

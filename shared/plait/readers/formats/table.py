@@ -11,6 +11,7 @@ from plait.errors import DataError
 from plait.readers.limits import MAX_COLUMNS
 from plait.readers.names import tidy
 from plait.readers.types.cells import Notation
+from plait.spec.read import ColumnType
 
 
 class Table(ABC):
@@ -26,6 +27,8 @@ class Table(ABC):
         self.names = names
         self.rows = range(rows)
         self.detected = detected
+        self.types: dict[str, ColumnType] = {}
+        """The types that the file itself shows. The option `types` overrides them."""
 
     @abstractmethod
     def read(self, names: Sequence[str]) -> list[pl.Series]:

@@ -56,10 +56,14 @@ class Kind(IntEnum):
 
 @dataclass(frozen=True)
 class Notation:
-    """How a file writes numbers. `decimal` is None where it shows both marks or neither."""
+    """How a file writes numbers. `decimal` is None where it shows both marks or neither.
+
+    With `comma_may_list`, a cell such as `1,3` may be a list of codes, and so is ambiguous.
+    """
 
     decimal: str | None = "."
     point_may_group: bool = False
+    comma_may_list: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,8 @@ def judge(cell: str, notation: Notation) -> tuple[Kind, float]:
         return (Kind.PLACEHOLDER if _PLACEHOLDER.fullmatch(cell) else Kind.WORD), math.nan
     doubtful = notation.decimal is None and ("," in cell or notation.point_may_group)
     if doubtful and re.fullmatch(_TWO_WAYS, cell):
+        return Kind.AMBIGUOUS, math.nan
+    if notation.comma_may_list and re.fullmatch(r"[-+]?\d+,\d+", cell):
         return Kind.AMBIGUOUS, math.nan
     for mark in notation.decimal or ".,":
         plain = re.sub(rf"[^-+\d{mark}]", "", cell) if _GROUPED[mark].fullmatch(cell) else cell

@@ -95,7 +95,10 @@ def _check_numbers(name: str, tallies: Sequence[Tally]) -> None:
         )
         _refuse(name, tallies, _NOT_NUMBERS, reason)
     if _count(tallies, [Kind.AMBIGUOUS]):
-        reason = 'the mark may set off decimals or thousands; set `decimal` to "." or ","'
+        reason = (
+            "the file does not show clearly whether this mark sets off decimals; "
+            f'set `decimal` to "." or ",", or `types: {{{name}: text}}` if the column holds codes'
+        )
         _refuse(name, tallies, [Kind.AMBIGUOUS], reason)
     if _count(tallies, [Kind.INFINITE]):
         _refuse(name, tallies, [Kind.INFINITE], INFINITE)
