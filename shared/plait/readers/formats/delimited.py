@@ -1,17 +1,18 @@
 """CSV and its relatives."""
 
-import csv
 import re
 from collections.abc import Sequence
 
+import numpy as np
 import polars as pl
 
 from plait.errors import DataError
+from plait.readers.formats.decimals import detect_notation
 from plait.readers.formats.layout import Layout, detect_layout, is_own_header
-from plait.readers.formats.records import Records, find_records
+from plait.readers.formats.records import Dialect, find_records
 from plait.readers.formats.sparse import looks_like_libsvm
 from plait.readers.formats.table import Table, name_columns
-from plait.readers.formats.text import blocks, offset_of_line
+from plait.readers.formats.text import offset_of_footer, offset_of_line
 from plait.readers.names import fold, numbered
 from plait.readers.types.cells import Notation
 from plait.spec.read import ReadOptions
@@ -27,25 +28,32 @@ class DelimitedTable(Table):
     def __init__(self, data: bytes, options: ReadOptions, where: str) -> None:
         layout = detect_layout(data, options, where)
         if layout is None:
-            data, layout = b"", Layout(",", 0, 0, None, len(options.names or []))
+            data, layout = b"", Layout(Dialect(","), 0, 0, None, len(options.names or []))
         if layout.header and not options.names and _steers_the_header(options):
             self.has_forced_names = _is_disguised(data, options) or not is_own_header(data, layout)
-        self._width = max(layout.width, 1)
+        separator = layout.dialect.separator
         self._positions = _name_columns(layout, options.names, where)
         body = data[offset_of_line(data, layout.above_data) :]
-        body = _without_last_lines(body, options.skip_footer or 0)
-        widths = range(max(self._positions.values(), default=0) + 1, self._width + 1)
-        self._records = find_records(body, layout.separator, widths, layout.above_data + 1, where)
-        decimal = options.decimal or _detect_decimal(self._records, layout.separator)
-        self.notation = Notation(decimal, point_may_group=layout.separator == ";")
+        body = body[: offset_of_footer(body, options.skip_footer or 0)]
+        widths = range(max(self._positions.values(), default=0) + 1, max(layout.width, 1) + 1)
+        self._records = find_records(body, layout.dialect, widths, layout.above_data + 1, where)
+        if options.quote is None:
+            self._refuse_stray_quotes(layout, where)
+        self.notation, lists = Notation(options.decimal), list[str]()
+        if options.decimal is None:
+            text = {fold(name) for name, type in (options.types or {}).items() if type == "text"}
+            others = {name: at for name, at in self._positions.items() if fold(name) not in text}
+            self.notation, lists = detect_notation(self._records, separator, others)
+        decimal = self.notation.decimal
         detected = {
             "format": "csv",
-            "separator": layout.separator,
-            "decimal": decimal or ("," if layout.separator == ";" and b"," in body else "."),
+            "separator": separator,
+            "decimal": decimal or ("," if separator == ";" and b"," in body else "."),
             "header": layout.header is not None,
             "skip_rows": layout.skipped,
         }
         super().__init__(where, list(self._positions), len(self._records.lines), detected)
+        self.types = dict.fromkeys(lists, "text")
         if options.skip_footer is None and self._ends_with_totals():
             raise DataError(
                 f"{self.place(-1)}: this looks like a row of totals; "
@@ -53,16 +61,7 @@ class DelimitedTable(Table):
             )
 
     def read(self, names: Sequence[str]) -> list[pl.Series]:
-        positions = [self._positions[name] for name in names]
-        # The line above the rows keeps Polars from taking their first bytes for a compression mark.
-        top = self._records.separator.join(f'"{at}"' for at in range(self._width))
-        frame = pl.read_csv(
-            top.encode() + b"\n" + self._records.data,
-            separator=self._records.separator,
-            columns=sorted(set(positions)),
-            infer_schema=False,
-        )
-        return [frame[str(position)] for position in positions]
+        return self._records.columns([self._positions[name] for name in names])
 
     def narrow(self, rows: range) -> None:
         super().narrow(rows)
@@ -71,6 +70,33 @@ class DelimitedTable(Table):
     def place(self, position: int) -> str:
         return f"{self.where}, line {self._records.lines[position]}"
 
+    def _refuse_stray_quotes(self, layout: Layout, where: str) -> None:
+        """Two inch or ditto marks look like the quotes of one cell that holds the rows between.
+
+        A cell of several lines that could not be rows shows that the file really quotes its cells.
+        """
+        records, separator = self._records, layout.dialect.separator
+
+        def may_be_rows(cells: list[str]) -> bool:
+            lines = [line for line in separator.join(cells).split("\n") if line.strip()]
+            whole = sum(line.count(separator) >= records.width - 1 for line in lines)
+            return whole > max(len(lines) / 2, 1)
+
+        first = None
+        if layout.header and may_be_rows(layout.header):
+            first = layout.skipped + 1
+        elif b'"' in records.data and records.data.count(b"\n") > len(records.lines):
+            for row in np.flatnonzero(np.diff(records.lines, append=0) != 1).tolist():
+                if "\n" in "".join(cells := records.cells(row)):
+                    if not may_be_rows(cells):
+                        return
+                    first = first or records.lines[row]
+        if first:
+            raise DataError(
+                f"{where}, line {first}: a quote here joins lines that may be separate rows; "
+                "set `quote: none` if quotes are part of the text, or `quote: '\"'` if not"
+            )
+
     def _ends_with_totals(self) -> bool:
         records = self._records
         if len(records.lines) < 3:
@@ -78,7 +104,7 @@ class DelimitedTable(Table):
         last = records.data[records.offsets[-2] :].decode()
         if not _TOTAL.search(last[:1000]):
             return False
-        cells = next(csv.reader([last], delimiter=records.separator))
+        cells = records.cells(len(records.lines) - 1)
         label, *others = filter(None, map(str.strip, cells))
         return bool(
             _TOTAL.fullmatch(label)
@@ -107,57 +133,3 @@ def _name_columns(layout: Layout, given: list[str] | None, where: str) -> dict[s
         if sorted(fold(name) for name in found if name) == sorted(spelling):
             found, given = [spelling.get(fold(name), "") for name in found], None
     return name_columns(found, given, f"{where}, line {layout.skipped + 1}")
-
-
-def _without_last_lines(body: bytes, lines: int) -> bytes:
-    """Blank lines do not count."""
-    stop = len(body)
-    while lines and stop:
-        start = body.rfind(b"\n", 0, stop - 1) + 1
-        lines -= bool(body[start:stop].strip(b' \t\n,;"'))
-        stop = start
-    return body[:stop]
-
-
-def _detect_decimal(records: Records, separator: str) -> str | None:
-    """The decimal mark that some cell shows beyond doubt, unless another shows the other.
-
-    All of the file counts, so that every share of it comes to the same answer.
-    """
-
-    def holds(number: str, needs: str) -> bool:
-        if needs.encode() not in records.data:
-            return False
-        edge = rf"[\x{ord(records.separator):02x}\n]"
-        if needs == records.separator:
-            pattern = rf'" *[-+]?(?:{number}) *"'
-        else:
-            pattern = rf'(?:{edge}|\A)[ "]*[-+]?(?:{number})[ "]*{edge}'
-        return _search(pattern, records.data)
-
-    def shows(mark: str, group: str) -> bool:
-        m, g = re.escape(mark), re.escape(group)
-        fraction = rf"\d*{m}(?:\d\d?|\d{{4,}}|\d+[eE][-+]?\d+)|(?:0|\d{{4,}})?{m}\d{{3}}"
-        grouped = rf"[1-9]\d{{0,2}}(?:{g}\d{{3}})+(?:{g}\d{{3}}|{m}\d+)"
-        if holds(fraction, mark):
-            return True
-        return group.encode() in records.data and holds(grouped, ",")
-
-    if separator == "," and b'"' not in records.data:
-        return "."
-    point = shows(".", ",")
-    if point and separator == ",":
-        return "."
-    if point == shows(",", "."):
-        return None
-    if point:
-        return "."
-    return "," if separator == ";" or not holds(r"\d+\.\d{3}", ".") else None
-
-
-def _search(pattern: str, data: bytes) -> bool:
-    """Polars' engine is slower to start than Python's, and far faster on the way."""
-    if len(data) < 1 << 16:
-        return re.search(pattern.encode(), data) is not None
-    pattern = pattern.replace(r"\d", "[0-9]")
-    return any(pl.Series([block.decode()]).str.contains(pattern)[0] for _, block in blocks(data))

@@ -3,14 +3,16 @@
 import csv
 import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import dropwhile, islice, pairwise
 
 from plait.errors import DataError
+from plait.readers.formats.records import Dialect
 from plait.readers.formats.text import offset_of_line
 from plait.readers.limits import MAX_LINE_BYTES
 from plait.readers.names import fold
-from plait.readers.types.cells import Kind, Notation, judge
+from plait.readers.types.cells import DEFAULT_MISSING, Kind, Notation, judge
 from plait.spec.read import ReadOptions
 
 _SAMPLE_BYTES = 64 << 10
@@ -27,7 +29,7 @@ csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
 class Layout:
     """`skipped` lines lie above the table, and the data starts after line `above_data`."""
 
-    separator: str
+    dialect: Dialect
     skipped: int
     above_data: int
     header: list[str] | None
@@ -39,15 +41,11 @@ class _Row:
     start: int
     stop: int
     cells: list[str]
+    starts_with_quote: bool
 
     @property
     def filled(self) -> list[str]:
         return [cell for cell in self.cells if cell]
-
-
-def split_on_spaces(line: str) -> list[str]:
-    """The cells of a line that runs of spaces or tabs divide."""
-    return [quoted or bare for quoted, bare in re.findall(r'"([^"]*)"|(\S+)', line)]
 
 
 def detect_layout(data: bytes, options: ReadOptions, where: str) -> Layout | None:
@@ -56,21 +54,35 @@ def detect_layout(data: bytes, options: ReadOptions, where: str) -> Layout | Non
     lines = _first_lines(data, skipped)
     if lines and (hint := re.fullmatch(r'"?sep=([ -~\t])"?\s*', lines[0])):
         skipped, separator, lines = skipped + 1, separator or hint[1], lines[1:]
-    separator = separator or _detect_separator(lines, options)
-    rows = _split(lines, separator)
+    quote = None if options.quote == "none" else options.quote or '"'
+    dialect = Dialect(separator or _detect_separator(lines, quote, options), quote)
+    rows = _split(lines, dialect)
     if not rows:
         return None
+    uncommented = list(dropwhile(_is_comment, rows))
+    if options.header is not False and _has_row_names(uncommented):
+        first, *_ = uncommented
+        header = ["", *first.cells]
+        return Layout(dialect, skipped + first.start, skipped + first.stop, header, len(header))
     if options.skip_rows is None:
-        rows = rows[_count_titles(rows, options) :]
+        count = _count_titles(rows, options)
+        titles, rows = rows[:count], rows[count:]
+        if _may_be_data(titles, rows, options):
+            above = skipped + rows[0].start
+            raise DataError(
+                f"{where}, line {above + 1}: this line has more cells than those above it, which "
+                f"may be titles or rows; set `skip_rows: {above}` to leave them out, or else "
+                "mend the file or set `separator`"
+            )
     first = rows[0]
     has_header = options.header
     if has_header is None:
         has_header = _is_header(rows, options, f"{where}, line {skipped + first.start + 1}")
     above = skipped + first.start
     if not has_header:
-        return Layout(separator, above, above, None, len(first.cells))
+        return Layout(dialect, above, above, None, len(first.cells))
     header = [first.cells[0].removeprefix("# "), *first.cells[1:]]
-    return Layout(separator, above, skipped + first.stop, header, len(header))
+    return Layout(dialect, above, skipped + first.stop, header, len(header))
 
 
 def is_own_header(data: bytes, layout: Layout) -> bool:
@@ -94,18 +106,15 @@ def _first_lines(data: bytes, skipped: int) -> list[str]:
     return [line + "\n" for line in data[start:stop].decode().split("\n")[:-1]]
 
 
-def _split(lines: list[str], separator: str) -> list[_Row]:
-    if separator == " ":
-        rows = [_Row(at, at + 1, split_on_spaces(line)) for at, line in enumerate(lines)]
-    else:
-        rows, start = [], 0
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        try:
-            for cells in reader:
-                rows.append(_Row(start, reader.line_num, [cell.strip() for cell in cells]))
-                start = reader.line_num
-        except csv.Error:
-            pass  # An endless quote ends the sample. Reading the rows reports it with its line.
+def _split(lines: list[str], dialect: Dialect) -> list[_Row]:
+    rows, start = [], 0
+    # An endless quote ends the sample. Reading the rows reports it with its line.
+    with suppress(csv.Error):
+        for cells in dialect.split(lines):
+            stop = start + 1 + sum(cell.count("\n") for cell in cells)
+            is_quoted = lines[start][0] == dialect.quote
+            rows.append(_Row(start, stop, [cell.strip() for cell in cells], is_quoted))
+            start = stop
     return [row for row in rows if any(row.cells)]
 
 
@@ -116,20 +125,25 @@ def _usual_width(rows: list[_Row]) -> int:
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
-def _detect_separator(lines: list[str], options: ReadOptions) -> str:
+def _detect_separator(lines: list[str], quote: str | None, options: ReadOptions) -> str:
     text = "".join(lines)
     if len(options.names or []) < 2 and _is_one_column_with_commas(lines):
         return ";"
+    uncommented = [line for line in lines if line.strip() and line[0] != "#"]
+    if uncommented[1:] and all(re.match(r'"[^"]*" +["\w-]', line) for line in uncommented[1:]):
+        return " "  # R's `write.table`, whose text and numbers may hold commas.
     scores = {}
     for separator in filter(text.__contains__, _SEPARATORS):
         if separator == options.decimal and '"' not in text:
             continue
-        rows = _split(lines, separator)
+        rows = _split(lines, Dialect(separator, quote))
         if (width := _usual_width(rows)) > 1:
             scores[separator] = sum(len(row.cells) == width for row in rows)
     if scores:
         return max(scores, key=scores.__getitem__)
-    rows = [row for row in _split(lines, " ") if not row.cells[0].startswith("#")]
+    rows = [row for row in _split(lines, Dialect(" ", quote)) if not _is_comment(row)]
+    if len(rows) > 2 and len(rows[0].cells) > 1 and _lacks_first_name(rows):
+        rows = rows[1:]
     is_even = len({len(row.cells) for row in rows}) == 1 and len(rows[0].cells) > 1
     if is_even and any(map(_is_number, rows[-1].cells)):
         return " "
@@ -149,6 +163,28 @@ def _is_number(cell: str) -> bool:
     return judge(cell, Notation(None))[0] in _NUMBERS
 
 
+def _is_comment(row: _Row) -> bool:
+    return row.cells[0].startswith("#")
+
+
+def _lacks_first_name(rows: list[_Row]) -> bool:
+    """Whether the first row is one cell short, and the others start with distinct cells."""
+    first, *below = rows
+    is_short = {len(row.cells) for row in below} == {len(first.cells) + 1}
+    return is_short and len({row.cells[0] for row in below}) == len(below)
+
+
+def _has_row_names(rows: list[_Row]) -> bool:
+    """Whether R's `write.table` wrote these: quoted row names, under a header that omits them."""
+    if not (rows and _lacks_first_name(rows) and all(row.starts_with_quote for row in rows)):
+        return False
+    header, first, *below = rows
+    if any(map(_is_number, header.cells)) or not any(row.cells[-1] for row in rows[1:]):
+        return False
+    # The line below a quoted title would be a header, and so would have no numbers.
+    return not _heads_numbers(first, below) and any(map(_is_number, first.cells))
+
+
 def _heads_numbers(row: _Row, below: list[_Row]) -> bool:
     """Whether a row has a word at the top of a column of numbers."""
     for at, cell in enumerate(row.cells[:_JUDGED_COLUMNS]):
@@ -166,7 +202,7 @@ def _count_titles(rows: list[_Row], options: ReadOptions) -> int:
     notes = 0
     for at, (row, following) in enumerate(pairwise(rows)):
         is_narrow = len(row.cells) < width and len(row.filled) < used
-        is_comment = row.cells[0].startswith("#") and len(row.cells) != width
+        is_comment = _is_comment(row) and len(row.cells) != width
         is_lone = len(row.filled) == 1 and used > 1
         is_thin = is_lone or 2 * len(row.filled) <= used or len(set(row.filled)) < len(row.filled)
         if _is_number(row.filled[0]) or not (is_narrow or is_comment or is_thin):
@@ -178,6 +214,31 @@ def _count_titles(rows: list[_Row], options: ReadOptions) -> int:
         if options.header is not False and _names_all(following, rows[at + 2 :], used, options):
             return at + 1
     return notes
+
+
+def _may_be_data(titles: list[_Row], table: list[_Row], options: ReadOptions) -> bool:
+    """Whether the lines that look like titles could be the table's own first rows."""
+    titles = [row for row in titles if not _is_comment(row)]
+    if not titles:
+        return False
+    header, *below = table
+    values = {row.cells[0] for row in below if row.cells[0]}
+    for row in titles:
+        is_earlier_header = 1 < len(row.filled) < len(header.cells) > len(row.cells)
+        if row.cells[0] in values or (is_earlier_header and {*row.filled} <= {*header.cells}):
+            return True
+    if _heads_numbers(header, below) or all(_heads_numbers(row, table) for row in titles):
+        return False
+    if options.names and _stands_for(options.names, header, below):
+        return False
+    # No number shows where the table starts, so the titles must stand out by themselves.
+    widest = max(len(row.filled) for row in titles)
+    if 2 * sum(len(row.filled) > widest for row in below) < len(below):
+        return True
+    is_set_apart = titles[-1].stop < header.start
+    if len(titles) > 1:
+        return not (is_set_apart and below)
+    return not (is_set_apart or (widest == 1 and " " in titles[0].filled[0]))
 
 
 def _names_all(row: _Row, below: list[_Row], used: int, options: ReadOptions) -> bool:
@@ -221,7 +282,7 @@ def _is_header(rows: list[_Row], options: ReadOptions, where: str) -> bool:
         if rising or 2 * len(numbers) < len(cells):
             return True
     elif not numbers:
-        if not _recurs(first, below):
+        if not _recurs(first, below) and DEFAULT_MISSING.isdisjoint(cells):
             return True
     elif len(rising) < 2 or not (rising == [*range(len(rising))] or {*rising} <= _YEARS):
         return False

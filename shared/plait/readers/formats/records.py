@@ -7,17 +7,40 @@ NumPy checks that at the speed of memory, and Python's `csv` rewrites the files 
 
 import csv
 import io
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 from plait.errors import DataError
-from plait.readers.formats.layout import split_on_spaces
 from plait.readers.formats.text import blocks
 
 _QUOTE, _NEWLINE = ord('"'), ord("\n")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How lines divide into cells. A space as `separator` stands for any run of spaces and tabs."""
+
+    separator: str
+    quote: str | None = '"'
+
+    def split(self, lines: Iterable[str], strict: bool = False) -> Iterator[list[str]]:
+        """The cells of each row. Except between spaces, a quoted cell may span several lines."""
+        if self.separator == " ":
+            cell = re.compile(r"{0}([^{0}]*){0}|(\S+)".format(self.quote or "\0"))
+            return ([quoted or bare for quoted, bare in cell.findall(line)] for line in lines)
+        return csv.reader(
+            lines,
+            delimiter=self.separator,
+            quotechar=self.quote,
+            quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
+            skipinitialspace=True,
+            strict=strict,
+        )
 
 
 @dataclass(frozen=True)
@@ -28,22 +51,40 @@ class Records:
     separator: str
     offsets: NDArray[np.int64]
     lines: NDArray[np.int64]
+    width: int
+
+    def columns(self, positions: Sequence[int]) -> list[pl.Series]:
+        """The cells of some columns, as text."""
+        # The line above the rows keeps Polars from taking their first bytes for a compression mark.
+        top = self.separator.join(f'"{at}"' for at in range(self.width))
+        frame = pl.read_csv(
+            top.encode() + b"\n" + self.data,
+            separator=self.separator,
+            columns=sorted(set(positions)),
+            infer_schema=False,
+        )
+        return [frame[str(position)] for position in positions]
+
+    def cells(self, row: int) -> list[str]:
+        """The cells of one row."""
+        text = self.data[self.offsets[row] : self.offsets[row + 1]].decode()
+        return next(Dialect(self.separator).split([text]))
 
     def cut(self, rows: range) -> "Records":
         """Some consecutive rows."""
         offsets = self.offsets[rows.start : rows.stop + 1]
         data = self.data[offsets[0] : offsets[-1]]
-        return Records(
-            data, self.separator, offsets - offsets[0], self.lines[rows.start : rows.stop]
-        )
+        lines = self.lines[rows.start : rows.stop]
+        return Records(data, self.separator, offsets - offsets[0], lines, self.width)
 
 
 def find_records(
-    data: bytes, separator: str, widths: range, first_line: int, where: str
+    data: bytes, dialect: Dialect, widths: range, first_line: int, where: str
 ) -> Records:
     """The rows that are not blank. Each must have one of `widths`, and comes out at the largest."""
-    found = _index(data, separator, widths[-1], first_line) if separator != " " else None
-    return found or _rewrite(data, separator, widths, first_line, where)
+    is_standard = dialect.separator != " " and dialect.quote == '"'
+    found = _index(data, dialect.separator, widths[-1], first_line) if is_standard else None
+    return found or _rewrite(data, dialect, widths, first_line, where)
 
 
 def _index(data: bytes, separator: str, width: int, line: int) -> Records | None:
@@ -91,34 +132,32 @@ def _index(data: bytes, separator: str, width: int, line: int) -> Records | None
     if pending:
         return None
     regular = b"".join(kept) if has_blanks else data
-    return Records(regular, separator, np.concatenate(sizes).cumsum(), np.concatenate(lines))
+    offsets = np.concatenate(sizes).cumsum()
+    return Records(regular, separator, offsets, np.concatenate(lines), width)
 
 
-def _rewrite(data: bytes, separator: str, widths: range, first_line: int, where: str) -> Records:
+def _rewrite(data: bytes, dialect: Dialect, widths: range, first_line: int, where: str) -> Records:
     width = widths[-1]
     rows, lines = [], []
-    for line, cells in _split(data, separator, first_line, where):
+    for line, cells in _split(data, dialect, first_line, where):
         if not any(map(str.strip, cells)) and (width > 1 or cells != [""]):
             continue
         if len(cells) < widths[0] or any(map(str.strip, cells[width:])):
             raise DataError(
                 f"{where}, line {line}: {len(cells)} cells where the table has {width} columns; "
-                "mend the line, or set `separator`, `skip_rows` or `skip_footer`"
+                "mend the line, or set `separator`, `quote`, `names`, `skip_rows` or `skip_footer`"
             )
         cells = cells[:width] + [""] * (width - len(cells))
         rows.append(('"' + '","'.join([c.replace('"', '""') for c in cells]) + '"\n').encode())
         lines.append(line)
     offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
-    return Records(b"".join(rows), ",", offsets, np.array(lines, np.int64))
+    return Records(b"".join(rows), ",", offsets, np.array(lines, np.int64), width)
 
 
 def _split(
-    data: bytes, separator: str, first_line: int, where: str
+    data: bytes, dialect: Dialect, first_line: int, where: str
 ) -> Iterator[tuple[int, list[str]]]:
     lines = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8", newline="\n")
-    if separator == " ":
-        yield from enumerate(map(split_on_spaces, lines), first_line)
-        return
     taken: list[str] = []
 
     def take() -> Iterator[str]:
@@ -128,12 +167,15 @@ def _split(
 
     line = first_line
     try:
-        for cells in csv.reader(take(), delimiter=separator, skipinitialspace=True):
+        for cells in dialect.split(take()):
             # A lenient reader lets an unclosed quote swallow the rows below it.
             if "\n" in "".join(cells):
-                next(csv.reader(taken, delimiter=separator, skipinitialspace=True, strict=True))
+                next(dialect.split(taken, strict=True))
             yield line, cells
             line += len(taken)
             taken.clear()
     except csv.Error:
-        raise DataError(f"{where}, line {line}: a quote is opened and not closed") from None
+        raise DataError(
+            f"{where}, line {line}: a quote is opened and not closed; "
+            "mend the line, or set `quote: none` if quotes are part of the text"
+        ) from None

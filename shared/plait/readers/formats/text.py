@@ -65,6 +65,16 @@ def offset_of_line(data: bytes, lines: int) -> int:
     return offset
 
 
+def offset_of_footer(data: bytes, lines: int) -> int:
+    """The offset at which the last so many lines start. Blank lines do not count."""
+    stop = len(data)
+    while lines and stop:
+        start = data.rfind(b"\n", 0, stop - 1) + 1
+        lines -= bool(data[start:stop].strip(b' \t\n,;"'))
+        stop = start
+    return stop
+
+
 def blocks(data: bytes) -> Iterator[tuple[int, bytes]]:
     """Runs of whole lines with their offsets, small enough to take apart with NumPy."""
     start = 0
