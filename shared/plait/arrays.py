@@ -15,6 +15,7 @@ Mask = NDArray[np.bool_]
 # A NumPy array or a SciPy CSR or CSC array. Their type stubs share too little to use a union.
 Block = Any
 
+_SIGN = np.uint64(1 << 63)
 _STRIP_CELLS = 1 << 17  # 1 MiB of doubles stays in a core's cache
 
 
@@ -59,6 +60,16 @@ def strips(rows: int, columns: int) -> Iterator[slice]:
     """Runs of rows that are small enough to work on in cache, and long enough to repay a call."""
     step = max(_STRIP_CELLS // max(columns, 1), min(2 * columns, 1024), 1)
     return (slice(begin, min(begin + step, rows)) for begin in range(0, rows, step))
+
+
+def to_keys(values: Floats) -> NDArray[np.uint64]:
+    """Unsigned integers in the same order as the floats."""
+    bits = (values.astype(np.float64) + 0.0).view(np.uint64)  # Adding zero turns -0.0 into 0.0.
+    return np.where(bits & _SIGN, ~bits, bits | _SIGN)
+
+
+def from_keys(keys: NDArray[np.uint64]) -> Floats:
+    return np.where(keys & _SIGN, keys ^ _SIGN, ~keys).view(np.float64)
 
 
 def rescale(block: Block, center: ArrayLike | None, scale: ArrayLike | None) -> Block:

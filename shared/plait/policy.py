@@ -29,6 +29,7 @@ class Policy(BaseModel):
     min_rows: int = Field(default=10, ge=0)
     min_level_count: int = Field(default=3, ge=0)
     max_parameters_per_row: float | None = Field(default=1 / 3, gt=0)
+    max_levels: int | None = Field(default=50, ge=1)
     row_level: bool = False
 
     def allows_column(self, name: str) -> bool:
@@ -42,6 +43,10 @@ class Policy(BaseModel):
     def allows_count(self, count: int) -> bool:
         """Whether a level that occurs this often may be named and counted."""
         return count == 0 or count >= self.min_level_count
+
+    def allows_levels(self, levels: int) -> bool:
+        """Whether a column with this many levels may have them listed. More may name people."""
+        return self.max_levels is None or levels <= self.max_levels
 
     def check_algorithm(self, site: str, name: str, *, builtin: bool) -> None:
         """Refuse an algorithm that the site does not run."""
@@ -103,7 +108,12 @@ class Policy(BaseModel):
 
 GUARDED = Policy()
 OPEN = Policy(
-    algorithms="all", min_rows=0, min_level_count=0, max_parameters_per_row=None, row_level=True
+    algorithms="all",
+    min_rows=0,
+    min_level_count=0,
+    max_parameters_per_row=None,
+    max_levels=None,
+    row_level=True,
 )
 _NAMED = {"open": OPEN, "guarded": GUARDED}
 

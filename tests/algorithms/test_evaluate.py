@@ -11,17 +11,16 @@ from sklearn import metrics
 from sklearn.decomposition import PCA
 
 from plait.algorithms.evaluate import evaluate
-from plait.algorithms.evaluate.auc import Sample, area
+from plait.algorithms.evaluate.auc import area
 from plait.algorithms.glm import glm
 from plait.algorithms.kmeans import kmeans
 from plait.algorithms.linear import linear
 from plait.algorithms.pca import pca
 from plait.errors import DataError, InputError, PolicyError
-from plait.policy import GUARDED
+from plait.policy import GUARDED, OPEN
 from plait.testing import run
 from tests.support.fitted import FEATURES, patients
-from tests.support.ranks import run_ranks
-from tests.support.splits import cuts, split
+from tests.support.splits import cuts, on_tables, split
 
 LABELS = {"logistic": "ill", "hinge": "ill", "softmax": "grade", "squared": "value"}
 
@@ -73,6 +72,7 @@ def test_any_split_gives_the_pooled_scores(loss, seed, bounds, with_ties):
         pooled_scores(loss, table),
     )
     assert {name: result[name] for name in expected} == pytest.approx(expected, rel=1e-10)
+    assert result.pop("auc_bounds", None) in (None, [result.get("auc")] * 2)
     assert not any(isinstance(value, list) and value for value in result.values())
 
 
@@ -109,6 +109,7 @@ def test_guarded_sites_blur_the_curve_and_nothing_else():
     expected = pooled_scores("logistic", table)
     assert 0 < abs(result["auc"] - expected.pop("auc")) < 1e-3
     assert not result["auc_exact"]
+    assert result["warnings"] == []
     assert {name: result[name] for name in expected} == pytest.approx(expected, rel=1e-10)
 
 
@@ -118,17 +119,79 @@ def test_a_guarded_site_with_a_rare_class_refuses():
         score(fitted("softmax"), [pl.concat([table[:40], table[-1:]])], {"policy": GUARDED})
 
 
-def test_blurring_leaves_no_group_smaller_than_a_run():
-    blurred = Sample.of(np.arange(25.0)[::-1], np.ones(25)).blurred(10)
-    assert (blurred.scores.tolist(), blurred.weights.tolist()) == ([4.5, 17], [10, 15])
+def areas_of(redis_url, samples, sizes, policy=GUARDED, is_exact=False):
+    """The area of each sample of scores and labels, when its rows lie in parts of these sizes."""
+    ends = np.cumsum([0, *sizes])
+
+    def body(table):
+        own = slice(*ends[table.gate.rank :][:2])
+        return [area(table, s[own], np.array([1 - y[own], y[own]]), is_exact) for s, y in samples]
+
+    parts = [{"x": range(size)} for size in sizes]
+    return np.array(on_tables(redis_url, parts, body, policy=policy)[0])
+
+
+def simulated(rng, sizes, shift, decimals=9):
+    """Scores and labels, with a tenth of each part positive."""
+    labels = np.concatenate([np.arange(size) % 10 == 0 for size in sizes]) * 1.0
+    return (rng.normal(size=len(labels)) + shift * labels).round(decimals), labels
+
+
+@pytest.mark.parametrize(
+    ("sizes", "most"), [([150] * 4, 0.005), ([30] * 3, 0.08), ([400, 25], 0.02)]
+)
+@pytest.mark.parametrize("decimals", [9, 0])
+def test_the_guarded_area_is_unbiased_and_its_bounds_hold(redis_url, sizes, most, decimals):
+    rng = np.random.default_rng(0)
+    samples = [simulated(rng, sizes, 0.65, decimals) for _ in range(60)]
+    exact = np.array([metrics.roc_auc_score(labels, scores) for scores, labels in samples])
+    estimate, low, high = areas_of(redis_url, samples, sizes).T
+    assert np.all((low - 1e-12 <= exact) & (exact <= high + 1e-12))
+    assert np.abs(estimate - exact).max() < most * (1 if decimals else 4)
+    assert abs(np.mean(estimate - exact)) < most / (8 if decimals else 2)
+
+
+def test_scores_that_many_rows_share_give_the_exact_area_under_guarded(redis_url):
+    rng = np.random.default_rng(1)
+    labels = rng.integers(0, 2, 200) * 1.0
+    scores = 0.1 + (rng.random(200) < 0.3 + 0.4 * labels)
+    [found] = areas_of(redis_url, [(scores, labels)], [90, 110])
+    assert found == pytest.approx([metrics.roc_auc_score(labels, scores)] * 3)
+
+
+def test_wide_bounds_come_with_a_warning():
+    table = patients(1)
+    result = score(fitted("logistic"), [table[:45], table[45:]], {"policy": GUARDED}, weights="w")
+    low, high = result["auc_bounds"]
+    assert low < pooled_scores("logistic", table)["auc"] < high
+    assert "approximate" in result["warnings"][0]
+
+
+def test_no_bin_that_leaves_a_site_has_fewer_rows_than_its_policy_asks(redis_url):
+    values = np.sort(np.random.default_rng(0).normal(size=25))
+
+    def body(table):
+        return table.histograms("values", values, np.ones(25))[1 - table.gate.rank]
+
+    theirs, _ = on_tables(redis_url, [{"x": values}] * 2, body, policy=GUARDED)
+    assert theirs.weights.tolist() == [10, 15]
+    assert values[9] < theirs.edges[1] < values[10]
 
 
 def test_the_area_of_very_many_rows_is_close_and_says_that_it_is_not_exact(redis_url):
     labels = np.arange(400_000) % 2 * 1.0
     scores = np.random.default_rng(0).normal(size=len(labels)) + labels
-    samples = Sample.of(scores, 1 - labels), Sample.of(scores, labels)
-    [found] = run_ranks(redis_url, 1, lambda group: area(group, *samples))
-    assert found == (pytest.approx(metrics.roc_auc_score(labels, scores), abs=1e-7), False)
+    [(estimate, low, high)] = areas_of(redis_url, [(scores, labels)], [len(labels)], OPEN, True)
+    assert estimate == pytest.approx(exact := metrics.roc_auc_score(labels, scores), abs=1e-7)
+    assert low < exact < high
+
+
+@pytest.mark.parametrize("constant", [0.1, 0.0, -3e9 / 7])
+def test_a_constant_response_has_no_r_squared(constant):
+    table = patients(1).with_columns(value=constant)
+    result = score(fitted("squared"), [table[:31], table[31:]], weights="w")
+    assert result["r_squared"] is None
+    assert "constant" in result["warnings"][0]
 
 
 def test_one_class_alone_has_no_area():

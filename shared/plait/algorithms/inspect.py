@@ -15,7 +15,7 @@ class InspectParams(StrictModel):
 @algorithm("inspect", params=InspectParams)
 def inspect(task: Task, params: InspectParams) -> dict[str, Any]:
     """Show a dataset's columns and types, its federation map and how its files were read."""
-    if any(task.group.all_gather(task.data.is_edge_list)):
+    if task.data.any(task.data.is_edge_list):
         return _edge_list(task)
     columns = task.data.columns
     return {
@@ -31,8 +31,9 @@ def _edge_list(task: Task) -> dict[str, Any]:
         raise InputError("each part of an edge list holds whole edges, so `axis` must be rows")
     edges = task.data.edges()
     own = {"site": task.data.site, "rows": len(edges.sources), "nodes": len(edges.nodes)}
-    parts, weighted = zip(*task.group.all_gather((own, edges.weights is not None)), strict=True)
-    types = {"source": "text", "target": "text"} | ({"weight": "number"} if any(weighted) else {})
+    parts = task.data.reveal("the numbers of edges and nodes", own)
+    is_weighted = task.data.any(edges.weights is not None)
+    types = {"source": "text", "target": "text"} | ({"weight": "number"} if is_weighted else {})
     rows, sites = [part["rows"] for part in parts], [part["site"] for part in parts]
     return {
         "schema": [{"name": name, "type": type} for name, type in types.items()],

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import ArrayLike, NDArray
 
-from plait.arrays import Mask
+from plait.arrays import Floats, Mask
 from plait.collective import Group
 from plait.errors import DataError, UsageError
 from plait.federation.design.agree_encoding import agree_on_encoding
@@ -28,6 +28,8 @@ from plait.federation.design.request import (
 )
 from plait.federation.design.rows import RowSelection
 from plait.federation.pooling.gate import Gate
+from plait.federation.pooling.histograms import Histogram, histograms
+from plait.federation.pooling.quantiles import quantiles
 from plait.federation.schema.columns import Columns
 from plait.federation.schema.row_keys import compare_keys
 from plait.formula.expression import Call, Expression, parse_expression
@@ -77,6 +79,11 @@ class FederatedTable:
         """Whether this part is read with `format: edges`, and so has `edges` but no columns."""
         return isinstance(self._source, FileSource) and self._source.part.read.format == "edges"
 
+    @property
+    def warnings(self) -> list[str]:
+        """Doubts about the data that have come up so far, for the result to pass on."""
+        return list(self.gate.warnings)
+
     def where(self, condition: str | None) -> "FederatedTable":
         """The rows of which `condition` is true, and not false or unknown. None keeps them all."""
         narrowed = copy(self)
@@ -118,6 +125,14 @@ class FederatedTable:
         """The element-wise maximum over all parts. The policy must allow values of single rows."""
         return self.gate.maximum(x)
 
+    def quantiles(self, columns: Sequence[Floats], probabilities: Sequence[float]) -> Floats:
+        """Exact pooled quantiles, a row for each of `columns`. The policy must allow those too."""
+        return quantiles(self.gate, columns, probabilities)
+
+    def histograms(self, what: str, values: Floats, weights: Floats) -> list[Histogram]:
+        """Histograms that together cover all parts' sorted `values`, as the policy allows."""
+        return histograms(self.gate, what, values, weights)
+
     def reveal(self, what: str, value: Any, *, row_level: bool = False) -> list[Any]:
         """Show `value` to all tasks, and get every rank's. The audit log lists `what`.
 
@@ -132,6 +147,14 @@ class FederatedTable:
     def check_size(self, rows: int, parameters: int = 0) -> None:
         """Refuse, once for many sums, if they cover too few `rows` for so many `parameters`."""
         self.gate.check_size(rows, parameters)
+
+    def check_counts(self, name: str, counts: ArrayLike) -> None:
+        """Refuse sums by the levels of `name`, whose `counts` here are given, if one is rare."""
+        self.gate.check_counts(name, counts)
+
+    def warn(self, text: str) -> None:
+        """Add to `warnings`. It sends nothing."""
+        self.gate.warn(text)
 
     def mask(self) -> Mask:
         """Which of this part's rows pass `where`."""

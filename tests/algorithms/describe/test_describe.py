@@ -126,12 +126,13 @@ def test_guarded_gives_moments_and_withholds_values_of_single_rows(run):
 
 @pytest.mark.parametrize("by", [None, "site", "v"])
 def test_a_rare_level_is_never_sent_and_takes_another_count_with_it(run, monkeypatch, by):
-    sent, all_gather = [], Group.all_gather
-    monkeypatch.setattr(Group, "all_gather", lambda g, v: sent.append(v) or all_gather(g, v))
+    sent, meet = [], Group.meet
+    monkeypatch.setattr(Group, "meet", lambda g, p, v=None: sent.append(v) or meet(g, p, v))
     common = ["a"] * 20 + ["b"] * 12
     parts = [{"v": common}, {"v": [*common, "secret"]}]
     result = run(parts, {"columns": ["v"], "by": by}, policy=GUARDED)
     assert result["columns"]["v"]["levels"] == {"a": 40, "b": None}
+    assert "'b'" in repr(sent)
     assert "secret" not in repr(sent) + json.dumps(result)
     assert {(s["site"], s["rule"]) for s in result["suppressed"]} == {("site1", "min_level_count")}
     if by == "site":
@@ -193,3 +194,39 @@ def test_under_guarded_no_figure_is_wrong_and_no_subtraction_leaves_a_small_coun
 def test_guarded_refuses_a_filter_that_leaves_a_few_rows(run):
     with pytest.raises(PolicyError, match="min_rows"):
         run([{"age": range(30)}], {"where": "age < 2"}, policy=GUARDED)
+
+
+def visits(people, start=0):
+    """Three visits for each person, so that no record number is rare."""
+    numbers = [f"R{n:04}" for n in range(start, start + people) for _ in range(3)]
+    return {"record": numbers, "ward": ["a", "b", "b"] * people}
+
+
+@pytest.mark.parametrize("people", [(60, 60), (40, 40), (60, 5)])
+def test_guarded_lists_no_record_numbers_however_often_they_repeat(run, people):
+    parts = [visits(people[0]), visits(people[1], start=100)]
+    plain, linked = (run(parts, {"by": by}, policy=GUARDED) for by in ("ward", "record"))
+    assert "R0" not in json.dumps([plain, linked])
+    assert plain["columns"]["record"]["levels"] is None
+    assert plain["groups"]["b"]["record"]["levels"] is None
+    assert (linked["groups"], linked["rows_by_group"]) == ({}, {})
+    assert linked["columns"]["ward"]["levels"] == {"a": sum(people), "b": 2 * sum(people)}
+    for result in (plain, linked):
+        assert "max_levels" in {entry["rule"] for entry in result["suppressed"]}
+
+
+def test_a_site_can_allow_more_levels(run):
+    result = run([visits(60)], policy=Policy(max_levels=60))
+    assert len(result["columns"]["record"]["levels"]) == 60
+
+
+def test_a_small_group_shows_no_levels_and_no_subtraction_gives_them(run):
+    arms = ["few"] * 3 + ["some"] * 20 + ["many"] * 40
+    hiv = ["positive"] * 3 + ["positive", "negative"] * 30
+    result = run([{"arm": arms, "hiv": hiv}], {"by": "arm"}, policy=GUARDED)
+    assert result["columns"]["hiv"]["levels"] == {"negative": 30, "positive": 33}
+    assert {arm: found["hiv"]["levels"] for arm, found in result["groups"].items()} == {
+        "few": {},
+        "some": {},
+        "many": {"negative": 20, "positive": 20},
+    }

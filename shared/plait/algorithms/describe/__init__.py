@@ -1,5 +1,5 @@
 """The first table of a study."""
 
-from plait.algorithms.describe.algorithm import DescribeParams, describe
+from plait.algorithms.describe.job import DescribeParams, describe
 
 __all__ = ["DescribeParams", "describe"]

@@ -1,71 +1,147 @@
 """What a part may say about itself, so that no small count follows from the rest by subtraction.
 
 A figure is withheld at the site, before anything is sent. Where the total and the other figures
-would give it away, a second one is withheld with it.
+would give it away, a second one is withheld with it. Nothing here communicates.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from plait.federation.design.disclosure import has_rare_exceptions
 from plait.policy import Policy
 
-Rows = NDArray[np.intp]
-
+SMALL_COUNT = "min_level_count"
 # A count, a mean and a variance are three equations, which fix the counts of up to three values.
-_VALUES_THAT_MOMENTS_REVEAL = 3
+VALUES_THAT_MOMENTS_REVEAL = 3
 
 
-def release_levels(policy: Policy, counts: Mapping[Any, int]) -> tuple[dict[Any, int | None], bool]:
-    """The levels that may be named, with their counts or None, and whether others go unnamed."""
+@dataclass(frozen=True)
+class Tally:
+    """One column in some `rows`, of which `count` have a value.
+
+    `values` counts each of them. It is None for numbers so varied that no rule concerns them.
+    """
+
+    rows: int = 0
+    count: int = 0
+    values: Counter[Any] | None = field(default_factory=Counter)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        values = None if self.values is None or other.values is None else self.values + other.values
+        return Tally(self.rows + other.rows, self.count + other.count, values)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What may be said of one column in one group, or overall.
+
+    `withheld` maps "counts", "moments", "extremes" or "levels" to the rule that holds them back.
+    `levels` may be named, with their counts or None. `unnamed` is set if there may be others.
+    """
+
+    withheld: dict[str, str] = field(default_factory=dict)
+    levels: Mapping[Any, int | None] = field(default_factory=dict)
+    unnamed: bool = False
+
+    @classmethod
+    def only_counts(cls, rule: str) -> "Verdict":
+        return cls(dict.fromkeys(["moments", "extremes", "levels"], rule), unnamed=True)
+
+
+NOTHING = Verdict({"counts": SMALL_COUNT, **Verdict.only_counts(SMALL_COUNT).withheld}, {}, True)
+
+
+def judge_levels(policy: Policy, counts: Mapping[Any, int]) -> Verdict:
+    """Rare levels go unnamed, and the next smallest lose their counts to hide them."""
+    if not policy.allows_levels(len(counts)):
+        return Verdict({"levels": "max_levels"}, unnamed=True)
     named = {level: counts[level] for level in sorted(counts) if policy.allows_count(counts[level])}
-    released: dict[Any, int | None] = dict(named)
-    if hidden := sum(counts.values()) - sum(named.values()):
-        for level in sorted(named, key=named.__getitem__):
-            released[level] = None
-            hidden += named[level]
-            if hidden >= 2 * policy.min_level_count:
-                break
-    return released, len(named) < len(counts)
+    if not (hidden := sum(counts.values()) - sum(named.values())):
+        return Verdict({}, named)
+    shown: dict[Any, int | None] = dict(named)
+    for level in sorted(named, key=named.__getitem__):
+        shown[level] = None
+        hidden += named[level]
+        if hidden >= 2 * policy.min_level_count:
+            break
+    return Verdict({"levels": SMALL_COUNT}, shown, unnamed=True)
 
 
-def release_groups(
-    groups: Mapping[Any, Rows],
+def judge_numbers(policy: Policy, tally: Tally) -> Verdict:
+    if rule := _rule_against_moments(policy, tally):
+        return Verdict({"moments": rule, "extremes": rule})
+    return Verdict({"extremes": "row_level"} if tally.count and not policy.row_level else {})
+
+
+def judge_column(
+    policy: Policy, has_levels: bool, whole: Tally, groups: Mapping[Any, Tally], rest: Tally
+) -> tuple[Verdict, dict[Any, Verdict]]:
+    """The verdicts on a whole column and on each of its `groups`. `rest` is in none of them."""
+
+    def judge(tally: Tally) -> Verdict:
+        if has_levels:
+            return judge_levels(policy, tally.values or {})
+        return judge_numbers(policy, tally)
+
+    def rule_against(tally: Tally) -> str | None:
+        if not has_levels:
+            return _rule_against_moments(policy, tally)
+        if not policy.allows_rows(tally.rows):
+            return "min_rows"
+        return judge(tally).withheld.get("levels")
+
+    def is_safe_remainder(tally: Tally) -> bool:
+        if not has_levels:
+            return not rule_against(tally)
+        # Of the levels whose overall counts are withheld, subtraction shows only the sum.
+        shown: Counter[Any] = Counter()
+        for level, count in (tally.values or {}).items():
+            shown[None if overall.levels.get(level) is None else level] += count
+        return policy.allows_rows(tally.rows) and all(map(policy.allows_count, shown.values()))
+
+    def may_count(tally: Tally) -> bool:
+        return policy.allows_count(tally.count)
+
+    overall = judge(whole) if may_count(whole) else NOTHING
+    counted = _shown_groups(groups, rest, [g for g in groups if may_count(groups[g])], may_count)
+    safe = [group for group in counted if not rule_against(groups[group])]
+    detailed = _shown_groups(groups, rest, safe, is_safe_remainder)
+    verdicts = dict.fromkeys(groups, NOTHING)
+    for group in counted:
+        tally = groups[group]
+        if overall.withheld.get("levels") == "max_levels":
+            verdicts[group] = overall
+        elif group in detailed or not tally.count:
+            verdicts[group] = judge(tally)
+        else:
+            fallback = "min_rows" if policy.min_rows > 1 and not has_levels else SMALL_COUNT
+            verdicts[group] = Verdict.only_counts(rule_against(tally) or fallback)
+    return overall, verdicts
+
+
+def _shown_groups(
+    groups: Mapping[Any, Tally],
+    rest: Tally,
     candidates: Collection[Any],
-    total: int,
-    is_safe: Callable[[Rows], bool],
-    is_safe_remainder: Callable[[Rows], bool],
+    is_safe_remainder: Callable[[Tally], bool],
 ) -> set[Any]:
-    """The groups whose figures may leave beside those of all `total` rows.
+    """The candidates whose figures may stand beside those of all rows.
 
     Subtracting them leaves the figures of the remainder: the other groups and the rows in no group.
-    The smallest groups join the remainder until it is safe too.
+    The smallest candidates join the remainder until it is safe too.
     """
-    released = [level for level in candidates if is_safe(groups[level])]
-    released.sort(key=lambda level: (-len(groups[level]), level))
-    is_left = np.ones(total, bool)
-    for level in released:
-        is_left[groups[level]] = False
-    while released and not is_safe_remainder(np.flatnonzero(is_left)):
-        is_left[groups[released.pop()]] = True
-    return set(released)
+    shown = sorted(candidates, key=lambda group: (-groups[group].rows, group))
+    remainder = sum((groups[group] for group in groups.keys() - shown), rest)
+    while shown and not is_safe_remainder(remainder):
+        remainder += groups[shown.pop()]
+    return set(shown)
 
 
-def rule_against_moments(policy: Policy, values: NDArray[np.float64]) -> str | None:
-    """The rule that keeps back the mean and variance of some values, if one does."""
-    if not policy.allows_rows(len(values)):
+def _rule_against_moments(policy: Policy, tally: Tally) -> str | None:
+    if not policy.allows_rows(tally.count):
         return "min_rows"
-    if policy.min_level_count <= 1:
-        return None
-    if has_rare_exceptions(values, policy.min_level_count):
-        return "min_level_count"
-    counts = []
-    for _ in range(_VALUES_THAT_MOMENTS_REVEAL):
-        if len(values):
-            others = values[values != values[0]]
-            counts.append(len(values) - len(others))
-            values = others
-    return None if len(values) or all(map(policy.allows_count, counts)) else "min_level_count"
+    counts = sorted((tally.values or {}).values())
+    if len(counts) > VALUES_THAT_MOMENTS_REVEAL:
+        counts = [sum(counts[:-1])]  # the rows that differ from the commonest value
+    return None if all(map(policy.allows_count, counts)) else SMALL_COUNT

@@ -1,74 +1,94 @@
-"""The area under the pooled ROC curve, from counts alone.
+"""The area under the pooled ROC curve.
 
 The area is the share of (positive, negative) pairs that the scores put in order, a tie counting
-half. A pair in different bins of a histogram is settled. Each round cuts the bins that still hold
-both classes into finer ones, until they are one float wide and what is left are ties.
+half. It is exact where values of single rows may leave. Elsewhere it comes from a coarse histogram
+of the scores, without their classes, and has bounds that hold the exact value.
 """
 
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from plait.arrays import Floats
-from plait.collective import Group
-from plait.federation.pooling.quantiles import to_keys
+from plait.arrays import Floats, to_keys
+from plait.federation import FederatedTable, Histogram
 
 _BITS_A_ROUND = 4
-_MOST_BINS = 1 << 14
+_MAX_BINS = 1 << 14
 
 
-class Sample(NamedTuple):
-    """One class in one part: scores in rising order, and their weights."""
+class Area(NamedTuple):
+    """All three are NaN if a class has no rows."""
 
-    scores: Floats
-    weights: Floats
-
-    @staticmethod
-    def of(scores: Floats, weights: Floats) -> "Sample":
-        """The rows that have any weight."""
-        order = np.flatnonzero(weights)
-        order = order[np.argsort(scores[order], kind="stable")]
-        return Sample(scores[order], weights[order])
-
-    def blurred(self, run: int) -> "Sample":
-        """With each `run` of neighbours at their mean. The last run takes in the remainder."""
-        if not len(self.scores):
-            return self
-        begins = np.arange(max(len(self.scores) // run, 1)) * run
-        lasts = np.append(begins[1:], len(self.scores)) - 1
-        means = np.add.reduceat(self.scores, begins) / (lasts - begins + 1)
-        means = np.clip(means, self.scores[begins], self.scores[lasts])  # a tie stays one
-        return Sample(means, np.add.reduceat(self.weights, begins))
+    estimate: float
+    low: float
+    high: float
 
 
-def area(group: Group, negatives: Sample, positives: Sample) -> tuple[float, bool]:
-    """Collective. The area, NaN if a class has no rows, and whether every pair was settled."""
-    sides = [_Histogram(sample) for sample in (negatives, positives)]
-    pairs = float(np.prod(group.all_reduce([negatives.weights.sum(), positives.weights.sum()])))
-    lows, ordered, is_exact = np.zeros(1, np.uint64), 0.0, True
+def area(table: FederatedTable, scores: Floats, weights: Floats, is_exact: bool) -> Area:
+    """Collective. `weights` has a row for the negatives and one for the positives."""
+    order = np.flatnonzero(weights.sum(axis=0))
+    order = order[np.argsort(scores[order], kind="stable")]
+    scores, weights = scores[order], weights[:, order]
+    return (_exact_area if is_exact else _bounded_area)(table, scores, weights)
+
+
+def _exact_area(table: FederatedTable, scores: Floats, weights: Floats) -> Area:
+    """A pair in different bins of a histogram is settled.
+
+    Each round cuts the bins that still hold both classes into finer ones, until they are one float
+    wide and only ties are left. With very many rows, the lightest of those bins stay unsettled.
+    """
+    table.disclose("the exact ROC curve")
+    keys, running = to_keys(scores), np.pad(np.cumsum(weights, axis=1), ((0, 0), (1, 0)))
+    pairs = float(np.prod(table.sum(running[:, -1]))) or np.nan
+    lows, ordered, unsettled = np.zeros(1, np.uint64), 0.0, 0.0
     for bits in range(64 - _BITS_A_ROUND, -1, -_BITS_A_ROUND):
         width = np.uint64(1 << bits)
         lows = lows[:, None] + np.arange(1 << _BITS_A_ROUND, dtype=np.uint64) * width
-        below, above = group.all_reduce([side.count(lows, width) for side in sides])
-        ordered += float(np.sum(above[:, 1:] * np.cumsum(below, axis=1)[:, :-1]))
-        open_pairs = (below * above).ravel()
+        ends = keys.searchsorted(lows + (width - np.uint64(1)), side="right")
+        negatives, positives = table.sum(running[:, ends] - running[:, keys.searchsorted(lows)])
+        ordered += float(np.sum(positives[:, 1:] * np.cumsum(negatives, axis=1)[:, :-1]))
+        open_pairs = (negatives * positives).ravel()
         mixed = np.flatnonzero(open_pairs)
         mixed = mixed[np.argsort(-open_pairs[mixed], kind="stable")]
-        finer = _MOST_BINS if bits else 0
-        ordered += float(open_pairs[mixed[finer:]].sum()) / 2
-        is_exact &= not bits or len(mixed) <= finer
+        finer = _MAX_BINS if bits else 0
+        halved = float(open_pairs[mixed[finer:]].sum()) / 2
+        ordered, unsettled = ordered + halved, unsettled + halved * bool(bits)
         if not len(lows := lows.ravel()[np.sort(mixed[:finer])]):
             break
-    return ordered / (pairs or np.nan), is_exact
+    return Area(ordered / pairs, (ordered - unsettled) / pairs, (ordered + unsettled) / pairs)
 
 
-class _Histogram:
-    """Scores as unsigned integers in the same order, so that a bin is a range of those."""
+def _bounded_area(table: FederatedTable, scores: Floats, weights: Floats) -> Area:
+    """The area follows from the sum of a class's ranks, as the Mann-Whitney statistic does.
 
-    def __init__(self, sample: Sample) -> None:
-        self._keys = to_keys(sample.scores)
-        self._running = np.append(0, np.cumsum(sample.weights))
+    A row's rank is the pooled weight of the rows below it. The histograms give the least and the
+    most that it can be. Each class gives bounds, and the tighter ones count.
+    """
+    table.check_counts("the label", np.count_nonzero(weights, axis=1))
+    histograms = table.histograms("a coarse histogram of the scores", scores, weights.sum(axis=0))
+    ranks = np.sum([_ranks(scores, histogram) for histogram in histograms], axis=0)
+    sums = table.sum(weights @ np.vstack([ranks, np.ones(len(scores))]).T)
+    totals = sums[:, -1]
+    if not totals.all():
+        return Area(np.nan, np.nan, np.nan)
+    by_negatives, by_positives = (sums[:, :-1] - totals[:, None] ** 2 / 2) / totals.prod()
+    low = max(by_positives[1], 1 - by_negatives[2], 0)
+    high = max(min(by_positives[2], 1 - by_negatives[1], 1), low)
+    estimate = np.average([by_positives[0], 1 - by_negatives[0]], weights=totals)
+    return Area(float(np.clip(estimate, low, high)), low, high)
 
-    def count(self, lows: np.ndarray, width: np.uint64) -> Floats:
-        ends = self._keys.searchsorted(lows + (width - np.uint64(1)), side="right")
-        return np.asarray(self._running[ends] - self._running[self._keys.searchsorted(lows)])
+
+def _ranks(scores: Floats, histogram: Histogram) -> NDArray[np.float64]:
+    """For each of the sorted scores, the histogram's weight below it: expected, least and most.
+
+    Within a bin, a row is expected to stand among the others as it does among this part's own.
+    """
+    edges, running = histogram.edges, np.append(0, np.cumsum(histogram.weights))
+    bins = edges.searchsorted(scores, side="right") - 1
+    first, last = scores.searchsorted(edges[bins]), scores.searchsorted(edges[bins + 1])
+    position = (scores.searchsorted(scores) + scores.searchsorted(scores, side="right") + 1) / 2
+    shares = np.array([(position - first) / (last - first + 1), 0 * scores, 0 * scores + 1])
+    shares[:, histogram.is_point[bins]] = 0.5
+    return np.asarray(running[bins] + histogram.weights[bins] * shares)

@@ -1,6 +1,5 @@
 """The `evaluate` job: each site applies the model to its own rows, and the scores are pooled."""
 
-from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -32,14 +31,14 @@ class _SplitRows(Rows):
 
     def __init__(self, task: Task, design: DesignMatrix, offset: Floats | float) -> None:
         super().__init__(design.local, offset)
-        self._group, self._mine = task.group, design.positions(1)
+        self._table, self._mine = task.data, design.positions(1)
 
     @property
     def x(self) -> Any:
         raise InputError("this model needs whole rows, so a dataset that is split by rows")
 
     def times(self, coefficients: Floats) -> Floats:
-        return self._group.all_reduce(super().times(coefficients[self._mine]))
+        return self._table.sum(super().times(coefficients[self._mine]))
 
 
 @algorithm("evaluate", params=EvaluateParams)
@@ -71,7 +70,7 @@ def evaluate(task: Task, params: EvaluateParams) -> dict[str, Any]:
     # Split by columns, every rank has every row's outputs, and one of them is enough.
     scorer = Scorer(task, weights * (not by_columns or task.rank == 0))
     scores = _score(scorer, model, design, outputs)
-    return {"algorithm": model.algorithm, **scores, **account(task, design, list(_doubts(scores)))}
+    return {"algorithm": model.algorithm, **scores, **account(task, design, [])}
 
 
 def _score(scorer: Scorer, model: Model, design: DesignMatrix, outputs: Outputs) -> dict[str, Any]:
@@ -80,7 +79,7 @@ def _score(scorer: Scorer, model: Model, design: DesignMatrix, outputs: Outputs)
         if "distances" in outputs:
             return {"inertia": scorer.total(outputs["distances"] ** 2)}
         if "residuals" in outputs:
-            return {"reconstruction_error": scorer.mean(outputs["residuals"] ** 2)}
+            return {"reconstruction_error": scorer.means(outputs["residuals"] ** 2)[0]}
     elif classes and outputs.keys() & {"probabilities", "scores"}:
         truth = labels[:, None] == np.arange(len(classes))
         return scorer.classification(outputs, truth.astype(np.float64))
@@ -89,15 +88,11 @@ def _score(scorer: Scorer, model: Model, design: DesignMatrix, outputs: Outputs)
         return scorer.classification(outputs, np.column_stack([1 - labels, labels]))
     elif classes and "predictions" in outputs:
         actual = np.array(classes, object)[labels.astype(np.intp)]
-        return {"accuracy": scorer.mean(outputs["predictions"].reshape(len(labels)) == actual)}
+        is_right = outputs["predictions"].reshape(len(labels)) == actual
+        return {"accuracy": scorer.means(is_right)[0]}
     elif "predictions" in outputs:
         return scorer.regression(outputs["predictions"].reshape(len(labels)), labels)
     raise InputError(
         f"no score suits {model.algorithm!r}: that takes a label in its encoding, and "
         "`predictions` or `probabilities` among its outputs"
     )
-
-
-def _doubts(scores: dict[str, Any]) -> Iterator[str]:
-    if np.isnan(scores.get("auc", 0)):
-        yield "some class has no rows here, so there is no `auc`"

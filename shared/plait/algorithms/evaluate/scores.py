@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from plait.algorithms.common.fitted import Outputs
-from plait.algorithms.evaluate.auc import Sample, area
+from plait.algorithms.evaluate.auc import area
 from plait.arrays import Floats
 from plait.task import Task
 
-_MOST_CURVES = 100
+_MAX_CURVES = 100
+_WIDE_BOUNDS = 0.01
 
 
 @dataclass(frozen=True)
@@ -21,19 +22,22 @@ class Scorer:
     weights: Floats
 
     def total(self, values: Any) -> float:
-        return float(self.task.group.all_reduce(np.sum(self.weights * values)))
+        return float(self.task.data.sum(np.sum(self.weights * values)))
 
-    def mean(self, values: Any) -> float:
-        return self.total(values) / self.total(1)
+    def means(self, *columns: Any) -> list[float]:
+        sums = [np.sum(self.weights * values) for values in (1, *columns)]
+        weight, *totals = self.task.data.sum(sums).tolist()
+        return [total / weight for total in totals]
 
     def regression(self, predictions: Floats, labels: Floats) -> dict[str, Any]:
-        squared = self.mean((predictions - labels) ** 2)
-        variance = self.mean((labels - self.mean(labels)) ** 2)
-        return {
-            "rmse": np.sqrt(squared),
-            "mae": self.mean(np.abs(predictions - labels)),
-            "r_squared": 1 - squared / (variance or np.nan),
-        }
+        errors = predictions - labels
+        squared, absolute, mean = self.means(errors**2, np.abs(errors), labels)
+        drift, spread = self.means(labels - mean, (labels - mean) ** 2)
+        variance = spread - drift**2
+        if variance <= (4 * np.finfo(float).eps * mean) ** 2:
+            self.task.data.warn("the response is constant here, so there is no `r_squared`")
+            variance = np.nan
+        return {"rmse": np.sqrt(squared), "mae": absolute, "r_squared": 1 - squared / variance}
 
     def classification(self, outputs: Outputs, truth: Floats) -> dict[str, Any]:
         """`truth` has each row's share in each class. A binomial response may be a fraction."""
@@ -45,26 +49,33 @@ class Scorer:
         else:
             ranking = outputs["scores"] if probabilities is None else probabilities
         ranking = ranking.astype(np.float64)
-        scores = {"accuracy": self.mean(truth[np.arange(len(truth)), ranking.argmax(axis=1)])}
+        losses = {"accuracy": truth[np.arange(len(truth)), ranking.argmax(axis=1)]}
         if probabilities is not None:
             logs = np.log(np.maximum(probabilities.astype(np.float64), np.finfo(float).eps))
-            scores["log_loss"] = self.mean(-np.sum(truth * logs, axis=1))
+            losses["log_loss"] = -np.sum(truth * logs, axis=1)
             if is_binary:
-                scores["rmse"] = np.sqrt(self.mean((probabilities[:, 1] - truth[:, 1]) ** 2))
-        if truth.shape[1] > _MOST_CURVES:
-            return scores
-        classes = [1] if is_binary else range(truth.shape[1])
-        areas, exact = zip(*(self._area(ranking[:, c], truth[:, c]) for c in classes), strict=True)
-        return scores | {"auc": np.mean(areas), "auc_exact": all(exact)}
+                losses["rmse"] = (probabilities[:, 1] - truth[:, 1]) ** 2
+        curves = self._auc(ranking, truth) if truth.shape[1] <= _MAX_CURVES else {}
+        scores = dict(zip(losses, self.means(*losses.values()), strict=True))
+        if "rmse" in scores:
+            scores["rmse"] **= 0.5
+        return scores | curves
 
-    def _area(self, scores: Floats, shares: Floats) -> tuple[float, bool]:
-        policy, group = self.task.data.policy, self.task.group
-        samples = [Sample.of(scores, self.weights * share) for share in (1 - shares, shares)]
-        if not policy.row_level:
-            counts = [len(sample.scores) for sample in samples]
-            policy.check_levels(self.task.data.site, "the label", counts)
-            # Fine enough bins would show each row's score and class.
-            run = max(policy.min_rows, policy.min_level_count, 2)
-            samples = [sample.blurred(run) for sample in samples]
-        found, is_exact = area(group, *samples)
-        return found, all(group.all_gather(policy.row_level)) and is_exact
+    def _auc(self, ranking: Floats, truth: Floats) -> dict[str, Any]:
+        """With more than two classes, the mean of each one's area against the rest."""
+        table = self.task.data
+        is_exact = not table.any(not table.policy.row_level)
+        areas = [
+            area(table, ranking[:, c], self.weights * [1 - truth[:, c], truth[:, c]], is_exact)
+            for c in ([1] if truth.shape[1] == 2 else range(truth.shape[1]))
+        ]
+        estimate, low, high = np.mean(areas, axis=0)
+        if np.isnan(estimate):
+            table.warn("some class has no rows here, so there is no `auc`")
+        elif high - low > _WIDE_BOUNDS:
+            table.warn(
+                f"`auc` is approximate under the sites' policies: the exact value lies between "
+                f"{np.floor(low * 1000) / 1000} and {np.ceil(high * 1000) / 1000}"
+            )
+        bounds = None if np.isnan(estimate) else [low, high]
+        return {"auc": estimate, "auc_exact": bool(high - low < 1e-13), "auc_bounds": bounds}

@@ -63,10 +63,13 @@ class Gate:
             pooled[name] = dict(sorted(totals.items()))
         return pooled
 
-    def maximum(self, x: ArrayLike, what: str = "minima and maxima") -> NDArray[Any]:
-        """The element-wise maximum. It is some row's value, so the policy must allow those."""
-        self.disclose(what)
-        return np.asarray(np.max(self.reveal(what, np.asarray(x)), axis=0))
+    def maximum(self, x: ArrayLike | None, what: str = "minima and maxima") -> NDArray[Any]:
+        """The element-wise maximum. It is some row's value, so the policy must allow those.
+
+        A rank that has no values passes None, and so discloses nothing.
+        """
+        parts = self.reveal(what, None if x is None else np.asarray(x), row_level=x is not None)
+        return np.asarray(np.max([part for part in parts if part is not None], axis=0))
 
     def reveal(self, what: str, value: Any, *, row_level: bool = False) -> list[Any]:
         """Show `value` to all tasks, and get every rank's. `row_level` if it shows single rows."""
@@ -94,6 +97,10 @@ class Gate:
         for count in np.unique(np.asarray(rows)).tolist():
             self.policy.check_rows(self.site, count)
             self.policy.check_parameters(self.site, parameters, count)
+
+    def check_counts(self, name: str, counts: ArrayLike) -> None:
+        """Refuse sums by the levels of `name` if one is rare. `counts` lists them in one order."""
+        self.policy.check_levels(self.site, name, np.ravel(counts).tolist())
 
     def warn(self, text: str) -> None:
         """Add a warning to the job's result. Only those of rank 0 get there."""

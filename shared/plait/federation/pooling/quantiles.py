@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from plait.arrays import from_keys, to_keys
 from plait.federation.pooling.gate import Gate
 
-_SIGN = np.uint64(1 << 63)
 _COUNTS_IN_A_ROUND = 1 << 16
 
 
@@ -33,7 +33,7 @@ def quantiles(
         return result
     exact = np.outer(counts[filled] - 1, probabilities)
     positions = np.hstack([np.floor(exact), np.ceil(exact)]).astype(np.int64)
-    found = _from_keys(_select(gate, [keys[at] for at in filled], positions))
+    found = from_keys(_select(gate, [keys[at] for at in filled], positions))
     below, above = np.hsplit(found, 2)
     weight, gap = exact - np.floor(exact), above - below
     result[filled] = np.where(weight < 0.5, below + gap * weight, above - gap * (1 - weight))
@@ -45,7 +45,7 @@ def _select(
 ) -> NDArray[np.uint64]:
     """The keys at some positions of each column's pooled order."""
     ends = np.array([(~own[0], own[-1]) if len(own) else (0, 0) for own in keys], np.uint64)
-    ends = gate.maximum(ends, "exact quantiles")
+    ends = gate.maximum(ends if any(map(len, keys)) else None, "exact quantiles")
     least, span = ~ends[:, :1], ends[:, 1:] - ~ends[:, :1]
     offsets = np.zeros(positions.shape, np.uint64)
     unknown = int(span.max()).bit_length()
@@ -60,13 +60,3 @@ def _select(
         up_to_edge = gate.sum(np.array(mine, np.int64))
         offsets += (up_to_edge <= positions[..., None]).sum(axis=-1, dtype=np.uint64) * width
     return np.asarray(least + offsets, np.uint64)
-
-
-def to_keys(values: NDArray[np.float64]) -> NDArray[np.uint64]:
-    """Unsigned integers in the same order as the floats."""
-    bits = (values.astype(np.float64) + 0.0).view(np.uint64)  # Adding zero turns -0.0 into 0.0.
-    return np.where(bits & _SIGN, ~bits, bits | _SIGN)
-
-
-def _from_keys(keys: NDArray[np.uint64]) -> NDArray[np.float64]:
-    return np.where(keys & _SIGN, keys ^ _SIGN, ~keys).view(np.float64)
