@@ -58,6 +58,13 @@ def read(folder, content, *, shares=1, weighted=True, policy=OPEN, **options):
         ("New York\tSão Paulo\nNA\tnull\n", [("New York", "São Paulo", 1), ("NA", "null", 1)]),
         ('"Doe, J.","the ""A"" team"\nC#,#1\n', [("Doe, J.", 'the "A" team', 1), ("C#", "#1", 1)]),
         ('x,y "q"\n東京 #tag\n1.0 1\n', [("x,y", '"q"', 1), ("東京", "#tag", 1), ("1.0", "1", 1)]),
+        ("gene1,gene2\na,b\n", [("a", "b", 1)]),
+        ("Protein A\tProtein B\na\tb\n", [("a", "b", 1)]),
+        ("user1 user2\nuser3 user4\n", [("user1", "user2", 1), ("user3", "user4", 1)]),
+        ("from,to\nann,#a\n#a,#b\n# note\n", [("ann", "#a", 1), ("#a", "#b", 1)]),
+        ("%2a b 2\n# note\nb %2a\n", [("%2a", "b", 2), ("b", "%2a", 1)]),
+        ("#source,target\n#made,by,my,script\na,b\n", [("a", "b", 1)]),
+        ("#7 8\n1 2\n2 03\n", PLAIN),
         ("", []),
         ("# nothing\n", []),
         ("source,target\n", []),
@@ -66,6 +73,48 @@ def read(folder, content, *, shares=1, weighted=True, policy=OPEN, **options):
 def test_edge_lists_are_read_as_people_have_them(tmp_path, content, expected):
     assert read(tmp_path, content) == expected
     assert read(tmp_path, content, shares=3) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "line", "option", "edges_if_true", "edges_if_false"),
+    [
+        ("ann,bob\n#cats,bob\n", 2, "comments", 1, 2),
+        ("#cats ann 2\n#dogs bob 1\n", 1, "comments", 0, 2),
+        ("#cats,ann\n#dogs,bob\n", 1, "comments", 0, 2),
+        ("a b\n" * 300 + "%c d\n", 301, "comments", 300, 301),
+        ("source,target\nsource,a\na,target\n", 1, "header", 2, 3),
+    ],
+    ids=range(5),
+)
+def test_a_line_that_may_be_an_edge_is_never_dropped_in_silence(
+    tmp_path, content, line, option, edges_if_true, edges_if_false
+):
+    with pytest.raises(DataError, match=f"g, line {line}: this may be.*`{option}`"):
+        read(tmp_path, content, shares=2)
+    assert len(read(tmp_path, content, **{option: True})) == edges_if_true
+    assert len(read(tmp_path, content, **{option: False})) == edges_if_false
+
+
+def test_a_first_edge_that_may_be_a_header_gets_one_warning(tmp_path, caplog):
+    content = "regulator,gene\nTP53,oncogene\nATM,TP53\n"
+    read(tmp_path, content, header=False)
+    read(tmp_path, content + "ATM,gene\n")
+    assert caplog.messages == []
+    assert len(read(tmp_path, content, shares=2)) == 3
+    (warning,) = caplog.messages
+    assert "g, line 1" in warning
+    assert "`header: true`" in warning
+    assert "regulator" not in warning
+
+
+def test_options_neither_drop_an_edge_nor_rescale_a_weight(tmp_path):
+    assert read(tmp_path, "%%MatrixMarket\n3 3 2\n1 2\n2 03\n", skip_rows=2) == PLAIN
+    assert read(tmp_path, "1 2\n2 03\nthe end\n\n", skip_footer=1) == PLAIN
+    assert read(tmp_path, "a;b;1.250\n", decimal=",") == [("a", "b", 1250)]
+    assert read(tmp_path, '"a",b\n', quote="none") == [('"a"', "b", 1)]
+    assert read(tmp_path, "a b 2,5\nb c 1,0\n", decimal=",") == WEIGHTED
+    with pytest.raises(DataError, match="line 1: the weight"):
+        read(tmp_path, "a b 2,5\nb c 1,0\n")
 
 
 def test_read_options_win_over_detection(tmp_path):

@@ -4,20 +4,23 @@ The separator and the header are detected from a file's first lines, so that all
 """
 
 import itertools
+import logging
 import re
 from collections.abc import Iterator, Sequence
 
 import polars as pl
 
 from plait.errors import DataError
-from plait.readers.formats.text import blocks, line_at, offset_of_line
+from plait.readers.formats.text import blocks, line_at, offset_of_footer, offset_of_line
 from plait.spec.read import ReadOptions
 
+log = logging.getLogger(__name__)
+
 _SAMPLE_LINES = 200
-_LINE = re.compile(rb"(?m)^[ \t]*([^#%\s].*)\n")
 _END = r"({})(node)?(id)?|(node|vertex|id|user)(id)?[{}]"
 _SOURCE = re.compile(_END.format("source|src|from|start", "1a"))
 _TARGET = re.compile(_END.format("target|tgt|dst|dest|destination|to|end", "2b"))
+_NUMBERED_PAIR = re.compile(r"([a-z][a-z_ .]+)(?:1\n\1(?:2)|a\n\1b)", re.IGNORECASE)
 _WEIGHT = re.compile(r"(edge)?weights?|w|value|count|strength|x3")
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
 # What networkx writes after an edge: `{}`, or `{'weight': 2, 'colour': 'red'}`.
@@ -72,6 +75,8 @@ def _detect_separator(lines: list[str]) -> str:
         # Only the first line can have a field with a space, and then it shows which tabs separate.
         has_spaced_name = any(" " in line for line in lines[:1] if not _are_numbers(line.split()))
         return "\t" if has_spaced_name and all("\t" in line for line in lines) else " "
+    if body and all(re.fullmatch(r"[^\s,]+ +[^\s,]+ +\d+,\d+", line) for line in body):
+        return " "  # The commas are in the weights.
     # A line of one word is a fault under any separator, and must not sway the choice.
     telling = [line for line in lines if re.search(r"[ \t;,|]", line)]
     return next((mark for mark in "\t;,|" if all(mark in line for line in telling)), None) or next(
@@ -79,42 +84,111 @@ def _detect_separator(lines: list[str]) -> str:
     )
 
 
-def _is_header(first: list[str], rest: list[list[str]]) -> bool:
+def _is_header(first: list[str], rest: list[list[str]], place: str) -> bool:
     if len(first) < 2 or any(_NUMBER.fullmatch(name) for name in first[:2]):
         return False
-    if {*first[:2]} & {field for fields in rest for field in fields[:2]}:
+    nodes = {field for fields in rest for field in fields[:2]}
+    is_named = _find(_SOURCE, first) is not None and _find(_TARGET, first) is not None
+    if pair := _NUMBERED_PAIR.fullmatch("\n".join(first[:2])):
+        # `gene1,gene2` is a header, unless the nodes have such names too.
+        sibling = re.compile(rf"{re.escape(pair[1])}(\d+|[a-z])", re.IGNORECASE)
+        if any(map(sibling.fullmatch, nodes)):
+            return False
+        is_named = is_named or bool(rest)
+    if not nodes.isdisjoint(first[:2]):
+        if is_named:
+            raise DataError(f"{place}: this may be the header or an edge; set `header`")
         return False
-    if _find(_SOURCE, first) is not None and _find(_TARGET, first) is not None:
-        return True
     whole = [fields for fields in rest if len(fields) > 1]
     has_numbered_nodes = bool(whole) and all(_are_numbers(fields[:2]) for fields in whole)
-    return has_numbered_nodes or _find(_WEIGHT, first[2:]) is not None
+    return is_named or has_numbered_nodes or _find(_WEIGHT, first[2:]) is not None
 
 
 class EdgeText:
     """One file's text, in which every line ends with a line feed."""
 
     def __init__(self, data: bytes, options: ReadOptions, where: str) -> None:
-        self._data, self._where, self._decimal = data, where, options.decimal
-        self._start, self._stop = offset_of_line(data, options.skip_rows or 0), len(data)
-        for _ in range(min(options.skip_footer or 0, len(data))):
-            self._stop = data.rfind(b"\n", 0, max(self._stop - 1, 0)) + 1
-        found = list(itertools.islice(_LINE.finditer(data, self._start, self._stop), _SAMPLE_LINES))
+        self._data, self._where, self._options = data, where, options
+        if options.quote == "'":
+            raise DataError(f"{where}: `quote` must be a double quote or `none` for an edge list")
+        self._top = offset_of_line(data, options.skip_rows or 0)
+        self._stop = offset_of_footer(data, options.skip_footer or 0)
+        self._detect(r"[^ \t\n]" if options.comments is False else r"[^#% \t\n]")
+        if options.comments is None:
+            for mark in "#%":
+                self._check_comments(mark)
+
+    def _detect(self, edge_start: str) -> None:
+        """Find the separator and the header, given a pattern for the start of an edge."""
+        data, options, self._edge_start = self._data, self._options, edge_start
+        line = re.compile(rf"(?m)^[ \t]*((?:{edge_start}).*)\n".encode())
+        found = list(itertools.islice(line.finditer(data, self._top, self._stop), _SAMPLE_LINES))
         lines = [re.sub(_ATTRIBUTES, "", match[1].decode().rstrip(" \t")) for match in found]
-        self._separator = options.separator or _detect_separator(lines)
+        # Where every line starts with a mark, the first shows the separator.
+        top = data[self._top : data.find(b"\n", self._top)].decode()
+        self._separator = options.separator or _detect_separator(lines or [top])
         # Between spaces or tabs a quote is part of an id, unless the file quotes from its start.
-        self._has_quotes = self._separator not in " \t" or any(
-            re.match(rf"{_QUOTED}[ \t]+{_QUOTED}", line) for line in lines[:1]
+        self._has_quotes = options.quote != "none" and (
+            options.quote is not None
+            or self._separator not in " \t"
+            or any(re.match(rf"{_QUOTED}[ \t]+{_QUOTED}", line) for line in lines[:1])
         )
         first, *rest = self._split(pl.Series(lines, dtype=pl.String)).to_list() or [[]]
         first = [self._unquote(pl.Series([name])).item() for name in first]
-        has_header = _is_header(first, rest) if options.header is None else options.header
-        if found and (has_header or data.startswith(b"%%MatrixMarket")):  # or its line of sizes
-            self._start = found[0].end()
+        self._start, has_header = self._top, options.header
+        self._possible_header: str | None = None
+        if found:
+            place = f"{self._where}, line {line_at(data, found[0].start())}"
+            if has_header is None:
+                has_header = _is_header(first, rest, place)
+            has_sizes = (
+                data.startswith(b"%%MatrixMarket") and line.search(data, 0, self._top) is None
+            )
+            if has_header or has_sizes:
+                self._start = found[0].end()
+            elif options.header is None and rest and self._is_isolated(first[:2], found[0].end()):
+                self._possible_header = place
+        self._edges = rest if self._start > self._top else [first, *rest]
         self._names = options.names or (first if has_header and len(first) > 1 else None)
         self._roles = find_roles(self._names) if self._names else (0, 1, 2)
         # A fourth column, where a file has one from its start, is a time.
         self._width = len(self._names) if self._names else 4 if len(first) == 4 else 3
+
+    def _is_isolated(self, ends: list[str], start: int) -> bool:
+        """Whether two words, which might be a header, are not found again from `start` on."""
+        words = [re.escape(end.encode()) for end in ends if not _NUMBER.fullmatch(end)]
+        again = (re.compile(word + rb"(?<!\w" + word + rb")(?!\w)") for word in words)
+        return len(words) == 2 and not any(word.search(self._data, start) for word in again)
+
+    def _check_comments(self, mark: str) -> None:
+        """A line such as `#cats,bob` is an edge if other ids start with the mark too."""
+        data, stop = self._data, self._stop
+        last = data.find(b"\n", data.rfind(mark.encode(), 0, stop) + 1) + 1
+        marked = re.compile(rf"(?m)^[ \t]*({mark}+[^{mark}\s].*)\n".encode())
+        lines = marked.finditer(data, self._top, min(last, stop))
+        if not (
+            edge := next((line for line in lines if self._may_be_edge(line[1].decode())), None)
+        ):
+            return
+        gap = r" \t" if self._separator == " " else rf"\x{ord(self._separator):02x}"
+        target = rf'(?m)^[ \t]*[^#%\s][^{gap}\n]*[{gap}][ \t]*"?{mark}+[^{mark}\s]'
+        if not re.compile(target.encode()).search(data, self._top, min(last, stop)):
+            raise DataError(
+                f"{self._where}, line {line_at(data, edge.start())}: this may be a comment, or an "
+                f"edge whose source starts with {mark}; set `comments` to true or false"
+            )
+        self._detect(rf"{self._edge_start}|{mark}+[^{mark} \t\n]")
+
+    def _may_be_edge(self, line: str) -> bool:
+        """Whether a line that starts with a comment mark has the form of the file's edges."""
+        edges = [fields for fields in self._edges if len(fields) > 1]
+        if edges and all(_are_numbers(fields[:1]) for fields in edges):
+            return False
+        fields = self._split(pl.Series([re.sub(_ATTRIBUTES, "", line)])).item().to_list()
+        if _find(_SOURCE, fields) is not None and _find(_TARGET, fields) is not None:
+            return False
+        has_words = any(not _are_numbers(fields[2:]) for fields in edges)
+        return 2 <= len(fields) <= self._width and (has_words or _are_numbers(fields[2:]))
 
     def columns(self, weighted: bool) -> list[str]:
         """The names of the columns that are read. A file without any has x1, x2 and x3."""
@@ -148,6 +222,12 @@ class EdgeText:
 
     def frames(self, share: int, shares: int, weighted: bool) -> Iterator[pl.DataFrame]:
         """One share's edges, a block of lines at a time."""
+        if self._possible_header and share == 0:
+            log.warning(
+                "%s: this is read as an edge, but its nodes are in no other edge; "
+                "set `header: true` if it names the columns, or `header: false` if not",
+                self._possible_header,
+            )
         start, stop = self._cut(share, shares), self._cut(share + 1, shares)
         number = line_at(self._data, start)
         for _, block in blocks(self._data[start:stop]):
@@ -155,7 +235,8 @@ class EdgeText:
             text = pl.Series("text", lines, pl.String).to_frame().with_row_index("line", number)
             number += len(lines)
             bare = pl.col("text").str.strip_chars(" " if self._separator == "\t" else " \t")
-            text = text.with_columns(bare).filter(pl.col("text").str.contains(r"^[ \t]*[^#% \t]"))
+            is_edge = pl.col("text").str.contains(rf"^[ \t]*(?:{self._edge_start})")
+            text = text.with_columns(bare).filter(is_edge)
             if text.height:
                 cells = self._cells(text["text"], weighted).with_columns(text["line"])
                 yield refuse_faults(cells, f"{self._where}, line")
@@ -173,7 +254,9 @@ class EdgeText:
         source, target, weight = self._roles
         if weight is not None:
             weights = weights.zip_with(weights.is_not_null(), column(weight).replace("", None))
-        if self._decimal == ",":
+        if self._options.decimal == ",":
+            is_grouped = weights.str.contains(r"^[1-9]\d{0,2}(\.\d{3})+(,\d*)?$").fill_null(False)
+            weights = weights.str.replace_all(".", "", literal=True).zip_with(is_grouped, weights)
             weights = weights.str.replace(",", ".", literal=True)
         cells = {"source": column(source), "target": column(target), "weight": weights}
         return pl.DataFrame(cells).with_columns(
