@@ -14,7 +14,8 @@ from plait.collective import join
 from plait.errors import DataError, InputError
 from plait.federation import FederatedTable
 from plait.policy import OPEN, Policy
-from plait.readers import FileSource
+from plait.readers import FileSource, Source
+from plait.readers.data_file import is_out_of_memory, out_of_memory
 from plait.task import Algorithm, run_task
 from plait_worker.messages import Order
 from plait_worker.task import environment
@@ -55,7 +56,7 @@ def run(channel: socket.socket, algorithms: Mapping[str, Algorithm]) -> None:
         _compute(order, algorithms, reporter)
         outcome = Outcome(ending="succeeded")
     except BaseException as error:
-        outcome = outcome_of(error, is_open)
+        outcome = outcome_of(_name_the_data(error, reporter.source), is_open)
         if outcome.traceback is not None:
             traceback.print_exc()
     with suppress(OSError, ValueError):
@@ -84,6 +85,9 @@ def _compute(order: Order, algorithms: Mapping[str, Algorithm], reporter: Report
         work.redis_url, job, rank=rank, size=work.size, timeout=None, attempt=attempt
     ) as group:
         reporter.group = group
+        if source is not None and source.part.shares > 1:
+            # Every share has its fingerprint by now, and they must all be of the same bytes.
+            source.check_unchanged()
         result = run_task(
             algorithm,
             work.params,
@@ -105,6 +109,19 @@ def _fingerprint(source: FileSource, policy: Policy) -> str | None:
     fingerprint = source.fingerprint()
     try:
         is_enough = policy.row_level or policy.allows_rows(source.open().rows)
-    except DataError:
+    except DataError as error:
+        if is_out_of_memory(error):
+            raise  # Another try might succeed, and the job would then run with no fingerprint.
         return None
     return fingerprint if is_enough else None
+
+
+def _name_the_data(error: BaseException, source: Source | None) -> BaseException:
+    """Columns are parsed long after a file is opened, so memory may run out in any reader."""
+    if source is None or not isinstance(error, MemoryError):
+        return error
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+    is_reading = any(module.startswith("plait.readers.") for module in modules)
+    return out_of_memory(source.where) if is_reading else error

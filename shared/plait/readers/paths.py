@@ -6,22 +6,14 @@ resolved paths are opened.
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from plait.errors import DataError
+from plait.readers.data_file import DataFile
 from plait.readers.limits import MAX_FILES
 from plait.spec.part import Part
 
 _NOTES = {".crc", ".html", ".json", ".log", ".md", ".names", ".pdf", ".yaml", ".yml"}
-
-
-@dataclass(frozen=True)
-class DataFile:
-    """A file's real path, and its name within the data folder."""
-
-    path: Path
-    name: str
 
 
 def locate(site: str, name: str) -> str:
@@ -51,7 +43,8 @@ def find_files(folder: Path, part: Part) -> list[DataFile]:
         raise DataError(f"{locate(part.site, part.path)}: {error}") from None
     except ValueError:
         raise DataError(f"{locate(part.site, repr(part.path))}: not a valid path") from None
-    return [DataFile(path, path.relative_to(root).as_posix()) for path in found]
+    names = {path: path.relative_to(root).as_posix() for path in found}
+    return [DataFile(path, name, locate(part.site, name)) for path, name in names.items()]
 
 
 def _inside(root: Path, path: Path) -> Path:

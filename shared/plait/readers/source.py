@@ -4,10 +4,8 @@ import hashlib
 import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +16,13 @@ from scipy.sparse import issparse
 
 from plait.errors import DataError, InputError
 from plait.readers.contents import Contents
+from plait.readers.data_file import DataFile, data_changed
 from plait.readers.formats.delimited import DelimitedTable
 from plait.readers.formats.sparse import from_scipy, looks_like_libsvm, read_libsvm
 from plait.readers.formats.table import Table
 from plait.readers.formats.text import read_text
 from plait.readers.formats.typed import ArrayTable, FrameTable, open_npy, open_parquet
-from plait.readers.paths import DataFile, find_files, locate
+from plait.readers.paths import find_files, locate
 from plait.spec.part import Part
 from plait.spec.read import Format, ReadOptions
 from plait.spec.strict import explain
@@ -80,18 +79,26 @@ class FileSource(Source):
 
     def fingerprint(self) -> str:
         """A digest of the part and of its files' names and bytes, so equal for equal copies."""
-        stamps = []
-        for file in find_files(self.folder, self.part):
-            with _reading(file.path, locate(self.site, file.name)) as stream:
-                stamps.append((file.name, hashlib.file_digest(stream, "sha256").hexdigest()))
+        stamps = [(file.name, file.digest()) for file in self.files]
         described = json.dumps([self.part.model_dump(exclude_none=True), stamps], sort_keys=True)
         return hashlib.sha256(described.encode()).hexdigest()
+
+    def check_unchanged(self) -> None:
+        """Raise `DataChanged` unless the part still has the files and bytes of its fingerprint."""
+        for file in self.files:
+            with file.reading():
+                pass
+        if [file.name for file in find_files(self.folder, self.part)] != self.file_names():
+            raise data_changed(self.where)
 
     def _open(self) -> Contents:
         tables = []
         for file in self.files:
             self.files_read.append(file.name)
-            table = _open_file(file.path, self.part.read, locate(self.site, file.name))
+            with file.reading():
+                table = _open_file(file.path, self.part.read, file.where)
+            if isinstance(table, FrameTable | ArrayTable):
+                _check_later_reads(table, file, self.part.read)
             table.detected = {"file": file.name, **table.detected}
             tables.append(table)
         return Contents(tables, self.part.read, self.part.share, self.part.shares)
@@ -162,8 +169,24 @@ def _series(name: str, column: Iterable[Any]) -> pl.Series:
     return pl.Series(name, [None if value is None else str(value) for value in values], pl.String)
 
 
+def _check_later_reads(table: Table, file: DataFile, options: ReadOptions) -> None:
+    """Guard a table that goes back to its file for each column."""
+    opened, read = file.version, table.read
+
+    def checked_read(names: Sequence[str]) -> list[pl.Series]:
+        with file.reading():
+            if file.version == opened:
+                return read(names)
+            # The path has the same bytes as before, but the table may hold on to a replaced file.
+            reopened = _open_file(file.path, options, file.where)
+            reopened.narrow(table.rows)
+            return reopened.read(names)
+
+    table.read = checked_read  # type: ignore[method-assign]
+
+
 def _open_file(path: Path, options: ReadOptions, where: str) -> Table:
-    format = options.format or binary_format(path, where)
+    format = options.format or binary_format(path)
     if format == "parquet":
         return open_parquet(path, options.names, where)
     if format == "npy":
@@ -181,19 +204,10 @@ def _open_file(path: Path, options: ReadOptions, where: str) -> Table:
     return table
 
 
-def binary_format(path: Path, where: str) -> Format | None:
+def binary_format(path: Path) -> Format | None:
     """A file is known by its first bytes, whatever its name."""
-    with _reading(path, where) as file:
+    with path.open("rb") as file:
         head = file.read(6)
     if head.startswith(b"PAR1") or (head and path.suffix.lower() == ".parquet"):
         return "parquet"
     return "npy" if head == b"\x93NUMPY" else None
-
-
-@contextmanager
-def _reading(path: Path, where: str) -> Iterator[BufferedReader]:
-    try:
-        with path.open("rb") as file:
-            yield file
-    except OSError as error:
-        raise DataError(f"{where}: {error.strerror}") from None

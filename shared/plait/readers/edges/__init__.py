@@ -15,7 +15,6 @@ from plait.errors import DataError
 from plait.policy import Policy
 from plait.readers.edges.text import EdgeText, find_roles, refuse_faults
 from plait.readers.formats.text import read_text
-from plait.readers.paths import locate
 from plait.readers.single import read_table
 from plait.readers.source import FileSource, Source, binary_format
 
@@ -66,16 +65,17 @@ def _frames(source: Source, policy: Policy, weighted: bool) -> Iterator[pl.DataF
     part = source.part
     for file in source.files:
         source.files_read.append(file.name)
-        where = locate(source.site, file.name)
-        text = EdgeText(read_text(file.path, part.read.encoding, where)[0], part.read, where)
+        with file.reading():
+            data, _ = read_text(file.path, part.read.encoding, file.where)
+            text = EdgeText(data, part.read, file.where)
         policy.check_columns(source.site, text.columns(weighted))
         yield from text.frames(part.share, part.shares, weighted)
 
 
 def _is_binary(source: FileSource) -> bool:
     first = source.files[0]
-    found = source.part.read.format or binary_format(first.path, locate(source.site, first.name))
-    return found in ("parquet", "npy")
+    with first.reading():
+        return (source.part.read.format or binary_format(first.path)) in ("parquet", "npy")
 
 
 def _from_table(source: Source, policy: Policy, weighted: bool) -> pl.DataFrame:
