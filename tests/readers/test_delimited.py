@@ -333,3 +333,19 @@ def test_a_short_header_over_unquoted_rows_needs_names(read, separator):
     with pytest.raises(DataError, match=r"line 2: 3 cells.*`names`"):
         read(content)
     assert read(content, skip_rows=1, names=["row", "age", "bmi"])["age"] == [50, 60]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "is_forced"),
+    [
+        ('a,"b\nann,x\nbob,y"\ncy,z\n', {"quote": '"'}, True),
+        ("a,'b\nann,x\nbob,y'\ncy,z\n", {"quote": "'"}, True),
+        ('"a","b"\n"ann","x"\n"1","bob","y"\n', {"skip_rows": 1}, True),
+        ("a\nb\nann,x\nbob,y\n", {"skip_rows": 2}, True),
+        ('a\tb\n1\t"x\n2\ty"\n', {"quote": "none"}, False),
+    ],
+)
+def test_options_that_put_a_row_among_the_names_are_noticed(tmp_path, content, options, is_forced):
+    (tmp_path / "t.csv").write_text(content)
+    source = FileSource(tmp_path, Part(site="s", path="t.csv", read=options))
+    assert source.open().has_forced_names == is_forced

@@ -30,7 +30,11 @@ class DelimitedTable(Table):
         if layout is None:
             data, layout = b"", Layout(Dialect(","), 0, 0, None, len(options.names or []))
         if layout.header and not options.names and _steers_the_header(options):
-            self.has_forced_names = _is_disguised(data, options) or not is_own_header(data, layout)
+            self.has_forced_names = (
+                _is_disguised(data, options)
+                or not is_own_header(data, layout)
+                or _may_be_rows(layout.header, layout)
+            )
         separator = layout.dialect.separator
         self._positions = _name_columns(layout, options.names, where)
         body = data[offset_of_line(data, layout.above_data) :]
@@ -75,20 +79,13 @@ class DelimitedTable(Table):
 
         A cell of several lines that could not be rows shows that the file really quotes its cells.
         """
-        records, separator = self._records, layout.dialect.separator
-
-        def may_be_rows(cells: list[str]) -> bool:
-            lines = [line for line in separator.join(cells).split("\n") if line.strip()]
-            whole = sum(line.count(separator) >= records.width - 1 for line in lines)
-            return whole > max(len(lines) / 2, 1)
-
-        first = None
-        if layout.header and may_be_rows(layout.header):
+        records, first = self._records, None
+        if layout.header and _may_be_rows(layout.header, layout):
             first = layout.skipped + 1
         elif b'"' in records.data and records.data.count(b"\n") > len(records.lines):
             for row in np.flatnonzero(np.diff(records.lines, append=0) != 1).tolist():
                 if "\n" in "".join(cells := records.cells(row)):
-                    if not may_be_rows(cells):
+                    if not _may_be_rows(cells, layout):
                         return
                     first = first or records.lines[row]
         if first:
@@ -114,8 +111,17 @@ class DelimitedTable(Table):
         )
 
 
+def _may_be_rows(cells: list[str], layout: Layout) -> bool:
+    """Whether cells span several lines, most of which have as many separators as a row."""
+    separator = layout.dialect.separator
+    lines = [line for line in separator.join(cells).split("\n") if line.strip()]
+    whole = sum(line.count(separator) >= layout.width - 1 for line in lines)
+    return whole > max(len(lines) / 2, 1)
+
+
 def _steers_the_header(options: ReadOptions) -> bool:
-    return bool(options.model_dump(exclude={"missing", "types", "skip_footer"}, exclude_none=True))
+    harmless = {"missing", "types", "date_format", "skip_footer"}
+    return bool(options.model_dump(exclude=harmless, exclude_none=True))
 
 
 def _is_disguised(data: bytes, options: ReadOptions) -> bool:
