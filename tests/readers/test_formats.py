@@ -1,5 +1,6 @@
 import datetime
 import io
+from typing import get_args
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,9 @@ from sklearn.datasets import dump_svmlight_file
 
 from plait.errors import DataError
 from plait.readers import MemorySource, as_source, read_sparse, read_table
+from plait.readers.formats import FORMATS, FileFormat
+from plait.readers.formats.typed import ArrayTable
+from plait.spec.read import Format
 
 
 def parquet(**columns):
@@ -133,3 +137,16 @@ def test_a_column_that_is_asked_for_must_be_there_and_fit():
         read_table(source, types={"wieght": "number"})
     with pytest.raises(DataError, match="row 2, column 'weight': not a number"):
         read_table(source, types={"weight": "number"})
+
+
+def test_every_format_that_a_job_may_name_has_an_entry():
+    assert set(FORMATS) == set(get_args(Format))
+
+
+def test_a_new_format_needs_only_its_entry(read, monkeypatch):
+    def open_digits(path, options, where):
+        digits = np.array([int(digit) for digit in path.read_text().removeprefix("DIGITS")])
+        return ArrayTable(digits, options.names, where)
+
+    monkeypatch.setitem(FORMATS, "digits", FileFormat(open_digits, (b"DIGITS",)))
+    assert read("DIGITS314", names=["d"]) == {"d": [3, 1, 4]}

@@ -14,8 +14,8 @@ from plait.collective import join
 from plait.errors import DataError, InputError
 from plait.federation import FederatedTable
 from plait.policy import OPEN, Policy
-from plait.readers import FileSource, Source
-from plait.readers.data_file import is_out_of_memory, out_of_memory
+from plait.readers import Source, source_of_part
+from plait.readers.paths import is_out_of_memory, out_of_memory
 from plait.task import Algorithm, run_task
 from plait_worker.messages import Order
 from plait_worker.task import environment
@@ -74,7 +74,7 @@ def _compute(order: Order, algorithms: Mapping[str, Algorithm], reporter: Report
         raise InputError(f"the algorithm {work.algorithm!r} is no longer installed")
     policy.check_algorithm(order.site, algorithm.name, builtin=algorithm.builtin)
     environment.limit_threads(work.threads, algorithm)
-    source = reporter.source = FileSource(order.data, work.part) if work.part else None
+    source = reporter.source = source_of_part(work.part, order.data) if work.part else None
     if source is not None:
         policy.check_files(order.site, source.file_names())
     versions = environment.describe(algorithm)
@@ -85,9 +85,8 @@ def _compute(order: Order, algorithms: Mapping[str, Algorithm], reporter: Report
         work.redis_url, job, rank=rank, size=work.size, timeout=None, attempt=attempt
     ) as group:
         reporter.group = group
-        if source is not None and source.part.shares > 1:
-            # Every share has its fingerprint by now, and they must all be of the same bytes.
-            source.check_unchanged()
+        if source is not None:
+            source.check_shares()
         result = run_task(
             algorithm,
             work.params,
@@ -101,10 +100,10 @@ def _compute(order: Order, algorithms: Mapping[str, Algorithm], reporter: Report
         host.write_result(result)
 
 
-def _fingerprint(source: FileSource, policy: Policy) -> str | None:
-    """The digest of a few rows could be guessed back, so it leaves only where those rows may.
+def _fingerprint(source: Source, policy: Policy) -> str | None:
+    """None for too few rows to meet the policy, since they could be guessed from their digest.
 
-    Without one the job goes on to the refusal or error that it would meet when it reads the part.
+    The job then goes on to the refusal or error that it meets when it reads the part.
     """
     fingerprint = source.fingerprint()
     try:
@@ -120,8 +119,6 @@ def _name_the_data(error: BaseException, source: Source | None) -> BaseException
     """Columns are parsed long after a file is opened, so memory may run out in any reader."""
     if source is None or not isinstance(error, MemoryError):
         return error
-    modules = (
-        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
-    )
-    is_reading = any(module.startswith("plait.readers.") for module in modules)
+    frames = traceback.walk_tb(error.__traceback__)
+    is_reading = any("plait.readers." in frame.f_globals.get("__name__", "") for frame, _ in frames)
     return out_of_memory(source.where) if is_reading else error

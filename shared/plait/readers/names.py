@@ -11,7 +11,7 @@ def tidy(name: str) -> str:
 
 
 def fold(name: str) -> str:
-    """What two spellings of one name have in common."""
+    """A key that is equal for spellings of one name."""
     return name.lower() if name.isascii() and name.isalnum() else tidy(name).casefold()
 
 
@@ -23,20 +23,20 @@ def numbered(count: int) -> list[str]:
 class Names:
     """The union of several lists of names, in order of first appearance.
 
-    Names that one list holds side by side, such as `x` and `X`, are different columns and match
-    only as they are spelled. `spellings[i]` maps a name of the union to list i's own.
+    If one list has both `x` and `X`, they are different columns and match only as they are spelled.
+    `spellings[i]` maps each name of the union to its spelling in list i.
     """
 
     def __init__(self, lists: Iterable[Sequence[str]]) -> None:
         lists = list(lists)
         distinct = {tuple(names): [fold(name) for name in names] for names in lists}
-        self._twins = {
+        self._exact = {
             key for keys in distinct.values() for key, count in Counter(keys).items() if count > 1
         }
         self._by_key: dict[str, str] = {}
         spellings = {
             names: {
-                self._by_key.setdefault(name if key in self._twins else key, name): name
+                self._by_key.setdefault(name if key in self._exact else key, name): name
                 for name, key in zip(names, keys, strict=True)
             }
             for names, keys in distinct.items()
@@ -49,4 +49,4 @@ class Names:
         if self._by_key.get(name) == name:
             return name
         key = fold(name)
-        return self._by_key.get(name if key in self._twins else key)
+        return self._by_key.get(name if key in self._exact else key)

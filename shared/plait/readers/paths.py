@@ -1,19 +1,103 @@
-"""Which files a part names, and which of their rows.
+"""The files of a part: finding them, and checking that they do not change during a task.
 
 Every path is resolved, links included, before it is compared with the data folder, and only
 resolved paths are opened.
 """
 
+import errno
+import hashlib
 import os
+import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from plait.errors import DataError
-from plait.readers.data_file import DataFile
+from plait.errors import DataChanged, DataError
 from plait.readers.limits import MAX_FILES
 from plait.spec.part import Part
 
-_NOTES = {".crc", ".html", ".json", ".log", ".md", ".names", ".pdf", ".yaml", ".yml"}
+_NOT_DATA = {".crc", ".html", ".json", ".log", ".md", ".names", ".pdf", ".yaml", ".yml"}
+
+
+class DataFile:
+    """A file's real `path`, its `name` in the data folder, and `where` it is, for messages.
+
+    It is hashed once, and may be read much later and many times. So each read compares the file's
+    `version` (inode, size and change times) before and after. A new version before a read is hashed
+    again, since the file may only have been touched. A new version after it makes the read invalid.
+    """
+
+    def __init__(self, path: Path, name: str, where: str) -> None:
+        self.path, self.name, self.where = path, name, where
+        self.version: tuple[int, ...] | None = None
+        self._digest: str | None = None
+
+    def digest(self) -> str:
+        """The SHA-256 of the bytes that every later read will see."""
+        if self._digest is None:
+            with self.reading():
+                self._digest = self._hash()
+        return self._digest
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Wrap a read. It fails with `DataChanged` unless it saw the same bytes as all others."""
+        version = None
+        try:
+            version = self._current_version()
+            if self.version not in (None, version) and self._hash() != self._digest:
+                raise data_changed(self.where)
+            self.version = version
+            yield
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise out_of_memory(self.where) from MemoryError()
+            if isinstance(error, OSError):
+                raise DataError(f"{self.where}: {error.strerror}") from None
+            raise
+        finally:  # A half-written file may well have failed to parse, and that is not the cause.
+            if version is not None and version != self._current_version():
+                raise data_changed(self.where) from None
+
+    def _current_version(self) -> tuple[int, ...]:
+        try:
+            with self.path.open("rb") as file:  # NFS refreshes a file's times only on opening it.
+                status = os.fstat(file.fileno())
+        except FileNotFoundError:
+            raise data_changed(self.where) from None
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def _hash(self) -> str:
+        # Two writes within one tick of the file system's clock get the same time, so wait it out.
+        changed = self.path.stat().st_ctime_ns
+        tick = 0.02 if changed % 10**9 else 2.0
+        if 0 <= (age := time.time() - changed / 1e9) < tick:
+            time.sleep(tick - age)
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def data_changed(where: str) -> DataChanged:
+    """The error for a file or folder that is no longer as it was."""
+    return DataChanged(
+        f"{where}: the data changed while the job was using it; "
+        "put the old data back and resume the job, or submit it again"
+    )
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether an error, or one that led to it, is a lack of memory."""
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        return True
+    return error is not None and is_out_of_memory(error.__cause__ or error.__context__)
+
+
+def out_of_memory(where: str) -> DataError:
+    """The error for data that does not fit in memory."""
+    return DataError(
+        f"{where}: ran out of memory while reading it; give the worker more memory, use fewer "
+        "columns, split it into parts for several workers, or save text as Parquet"
+    )
 
 
 def locate(site: str, name: str) -> str:
@@ -31,31 +115,30 @@ def find_files(folder: Path, part: Part) -> list[DataFile]:
     root = Path(os.path.realpath(folder))
     found: dict[Path, None] = {}
     try:
-        for path in _expand(root, _matches(root, part.path), set()):
+        for path in _walk(root, _glob(root, part.path), set()):
             found[path] = None
             if len(found) > MAX_FILES:
                 raise DataError(f"it has more than the limit of {MAX_FILES:,} files")
         if not found:
             raise DataError("no data file is in that folder or matches that pattern")
-    except OSError as error:
-        raise DataError(f"{locate(part.site, part.path)}: {error.strerror}") from None
-    except DataError as error:
-        raise DataError(f"{locate(part.site, part.path)}: {error}") from None
+    except (OSError, DataError) as error:
+        reason = getattr(error, "strerror", error)
+        raise DataError(f"{locate(part.site, part.path)}: {reason}") from None
     except ValueError:
         raise DataError(f"{locate(part.site, repr(part.path))}: not a valid path") from None
     names = {path: path.relative_to(root).as_posix() for path in found}
     return [DataFile(path, name, locate(part.site, name)) for path, name in names.items()]
 
 
-def _inside(root: Path, path: Path) -> Path:
+def _resolve_inside(root: Path, path: Path) -> Path:
     real = Path(os.path.realpath(path))
     if not real.is_relative_to(root):
         raise DataError("the path leads outside the data folder")
     return real
 
 
-def _matches(root: Path, pattern: str) -> list[Path]:
-    literal = _inside(root, root / pattern)
+def _glob(root: Path, pattern: str) -> list[Path]:
+    literal = _resolve_inside(root, root / pattern)
     if literal.exists():
         return [literal]
     if not any(mark in pattern for mark in "*?["):
@@ -67,7 +150,7 @@ def _matches(root: Path, pattern: str) -> list[Path]:
     for step in Path(pattern).parts:
         folders = [path for path in paths if path.is_dir()]
         paths = [
-            _inside(root, match)
+            _resolve_inside(root, match)
             for folder in folders
             for match in sorted(folder.glob(step))
             if step[0] in "._" or not any(map(_is_hidden, match.relative_to(folder).parts))
@@ -75,7 +158,7 @@ def _matches(root: Path, pattern: str) -> list[Path]:
     return paths
 
 
-def _expand(root: Path, paths: Iterable[Path], walked: set[Path]) -> Iterator[Path]:
+def _walk(root: Path, paths: Iterable[Path], walked: set[Path]) -> Iterator[Path]:
     for path in paths:
         if path.is_file():
             yield path
@@ -83,8 +166,10 @@ def _expand(root: Path, paths: Iterable[Path], walked: set[Path]) -> Iterator[Pa
             raise DataError(f"{path.relative_to(root)} is not a regular file")
         elif path not in walked:
             walked.add(path)
-            entries = [_inside(root, entry) for entry in sorted(path.iterdir()) if _is_data(entry)]
-            yield from _expand(root, entries, walked)
+            entries = [
+                _resolve_inside(root, entry) for entry in sorted(path.iterdir()) if _is_data(entry)
+            ]
+            yield from _walk(root, entries, walked)
 
 
 def _is_hidden(name: str) -> bool:
@@ -92,5 +177,5 @@ def _is_hidden(name: str) -> bool:
 
 
 def _is_data(path: Path) -> bool:
-    is_note = path.suffix.lower() in _NOTES or path.stem.lower() in ("readme", "license")
+    is_note = path.suffix.lower() in _NOT_DATA or path.stem.lower() in ("readme", "license")
     return not (is_note or _is_hidden(path.name))

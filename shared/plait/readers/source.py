@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,31 +16,25 @@ from scipy.sparse import issparse
 
 from plait.errors import DataError, InputError
 from plait.readers.contents import Contents
-from plait.readers.data_file import DataFile, data_changed
-from plait.readers.formats.delimited import DelimitedTable
-from plait.readers.formats.sparse import from_scipy, looks_like_libsvm, read_libsvm
+from plait.readers.formats import open_table
+from plait.readers.formats.sparse import from_scipy
 from plait.readers.formats.table import Table
-from plait.readers.formats.text import read_text
-from plait.readers.formats.typed import ArrayTable, FrameTable, open_npy, open_parquet
-from plait.readers.paths import find_files, locate
+from plait.readers.formats.typed import ArrayTable, FrameTable
+from plait.readers.paths import DataFile, data_changed, find_files, locate
 from plait.spec.part import Part
-from plait.spec.read import Format, ReadOptions
+from plait.spec.read import ReadOptions
 from plait.spec.strict import explain
 
 
 class Source(ABC):
-    """One part, not yet read."""
+    """One part's data, not yet read. `where` is the start of a message about it."""
+
+    is_edge_list = False
 
     def __init__(self, site: str, path: str) -> None:
-        self.site = site
-        self.path = path
+        self.site, self.path, self.where = site, path, locate(site, path)
         self.files_read: list[str] = []
         self._contents: Contents | None = None
-
-    @property
-    def where(self) -> str:
-        """The start of a message about the part."""
-        return locate(self.site, self.path)
 
     @property
     def columns_read(self) -> list[str]:
@@ -50,6 +44,13 @@ class Source(ABC):
     def file_names(self) -> list[str]:
         """The files that `open` would read, relative to the data folder."""
         return []
+
+    def fingerprint(self) -> str | None:
+        """A digest of the data, if it can be read again. Other data then raises `DataChanged`."""
+        return None
+
+    def check_shares(self) -> None:  # noqa: B027
+        """Once all shares have their fingerprints, raise `DataChanged` if their data may differ."""
 
     def open(self) -> Contents:
         """The part's contents. The first call reads them."""
@@ -66,41 +67,36 @@ class FileSource(Source):
 
     def __init__(self, folder: Path, part: Part) -> None:
         super().__init__(part.site, part.path)
-        self.folder = Path(folder)
-        self.part = part
+        self.folder, self.part = Path(folder), part
+        self.is_edge_list = part.read.format == "edges"
 
     @cached_property
     def files(self) -> list[DataFile]:
-        """Found once, so that the files which a policy has passed are the ones that are read."""
+        """Listed once, so that the policy, the fingerprint and the reads see the same files."""
         return find_files(self.folder, self.part)
 
     def file_names(self) -> list[str]:
         return [file.name for file in self.files]
 
     def fingerprint(self) -> str:
-        """A digest of the part and of its files' names and bytes, so equal for equal copies."""
-        stamps = [(file.name, file.digest()) for file in self.files]
-        described = json.dumps([self.part.model_dump(exclude_none=True), stamps], sort_keys=True)
+        # Stored jobs resume against this digest, so what goes into it must not change.
+        digests = [(file.name, file.digest()) for file in self.files]
+        described = json.dumps([self.part.model_dump(exclude_none=True), digests], sort_keys=True)
         return hashlib.sha256(described.encode()).hexdigest()
 
-    def check_unchanged(self) -> None:
-        """Raise `DataChanged` unless the part still has the files and bytes of its fingerprint."""
-        for file in self.files:
-            with file.reading():
-                pass
-        if [file.name for file in find_files(self.folder, self.part)] != self.file_names():
-            raise data_changed(self.where)
+    def check_shares(self) -> None:
+        if self.part.shares > 1:
+            for file in self.files:
+                with file.reading():
+                    pass
+            if [file.name for file in find_files(self.folder, self.part)] != self.file_names():
+                raise data_changed(self.where)
 
     def _open(self) -> Contents:
         tables = []
         for file in self.files:
             self.files_read.append(file.name)
-            with file.reading():
-                table = _open_file(file.path, self.part.read, file.where)
-            if isinstance(table, FrameTable | ArrayTable):
-                _check_later_reads(table, file, self.part.read)
-            table.detected = {"file": file.name, **table.detected}
-            tables.append(table)
+            tables.append(open_table(file, self.part.read))
         return Contents(tables, self.part.read, self.part.share, self.part.shares)
 
 
@@ -109,8 +105,7 @@ class MemorySource(Source):
 
     def __init__(self, table: Any, site: str, read: ReadOptions | None = None) -> None:
         super().__init__(site, "table in memory")
-        self._table = table
-        self._options = read or ReadOptions()
+        self._table, self._options = table, read or ReadOptions()
 
     def _open(self) -> Contents:
         return Contents([self._as_table()], self._options)
@@ -132,6 +127,11 @@ class MemorySource(Source):
                 raise DataError(f"{self.where}: the columns differ in length")
             table = pl.DataFrame(columns)
         return FrameTable(table.lazy(), names, self.where, "memory")
+
+
+def source_of_part(part: Part, data_folder: Path) -> Source:
+    """The source that a worker reads for a part, given its site's settings."""
+    return FileSource(data_folder, part)
 
 
 def as_source(
@@ -167,47 +167,3 @@ def _series(name: str, column: Iterable[Any]) -> pl.Series:
         except (OverflowError, TypeError):
             pass  # Integers too long for Polars are codes, and go as text.
     return pl.Series(name, [None if value is None else str(value) for value in values], pl.String)
-
-
-def _check_later_reads(table: Table, file: DataFile, options: ReadOptions) -> None:
-    """Guard a table that goes back to its file for each column."""
-    opened, read = file.version, table.read
-
-    def checked_read(names: Sequence[str]) -> list[pl.Series]:
-        with file.reading():
-            if file.version == opened:
-                return read(names)
-            # The path has the same bytes as before, but the table may hold on to a replaced file.
-            reopened = _open_file(file.path, options, file.where)
-            reopened.narrow(table.rows)
-            return reopened.read(names)
-
-    table.read = checked_read  # type: ignore[method-assign]
-
-
-def _open_file(path: Path, options: ReadOptions, where: str) -> Table:
-    format = options.format or binary_format(path)
-    if format == "parquet":
-        return open_parquet(path, options.names, where)
-    if format == "npy":
-        return open_npy(path, options.names, where)
-    if format == "edges":
-        raise DataError(f"{where}: an edge list is not a table; leave `format` out to read columns")
-    data, encoding = read_text(path, options.encoding, where)
-    is_described = options.names or options.separator or options.header is not None
-    table: Table
-    if format == "libsvm" or (format is None and not is_described and looks_like_libsvm(data)):
-        table = read_libsvm(data, where)
-    else:
-        table = DelimitedTable(data, options, where)
-    table.detected["encoding"] = encoding
-    return table
-
-
-def binary_format(path: Path) -> Format | None:
-    """A file is known by its first bytes, whatever its name."""
-    with path.open("rb") as file:
-        head = file.read(6)
-    if head.startswith(b"PAR1") or (head and path.suffix.lower() == ".parquet"):
-        return "parquet"
-    return "npy" if head == b"\x93NUMPY" else None

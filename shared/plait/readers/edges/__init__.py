@@ -1,7 +1,7 @@
 """A part's edges, from text or from any table.
 
 Node ids are always text, so `007` and `7` are two nodes. The shares of a text file are cut by bytes
-at line ends, so each task takes apart only its own lines.
+at line ends, so each task parses only its own lines.
 """
 
 from collections.abc import Iterator
@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 
 from plait.errors import DataError
 from plait.policy import Policy
-from plait.readers.edges.text import EdgeText, find_roles, refuse_faults
+from plait.readers.edges.text import EdgeText, check_edges, find_columns
+from plait.readers.formats import TEXT, find_format
 from plait.readers.formats.text import read_text
 from plait.readers.single import read_table
-from plait.readers.source import FileSource, Source, binary_format
+from plait.readers.source import FileSource, Source
 
 _SCHEMA = {"source": pl.String, "target": pl.String, "weight": pl.Float64}
 
@@ -36,7 +37,7 @@ class Edges:
 
 
 def number_nodes(ids: pl.Series, nodes: pl.Series) -> NDArray[np.uint32]:
-    """The place of each of `ids` among `nodes`, which are distinct and include them all."""
+    """The index of each of `ids` among `nodes`, which are distinct and include them all."""
     places = nodes.rename("id").to_frame().with_row_index("place")
     found = ids.rename("id").to_frame().join(places, on="id", how="left", maintain_order="left")
     return found["place"].to_numpy().astype(np.uint32)
@@ -59,7 +60,9 @@ def read_edges(source: Source, policy: Policy, weighted: bool = True) -> Edges:
 
 def _frames(source: Source, policy: Policy, weighted: bool) -> Iterator[pl.DataFrame]:
     policy.check_files(source.site, source.file_names())
-    if not isinstance(source, FileSource) or _is_binary(source):
+    if not (
+        isinstance(source, FileSource) and find_format(source.files[0], source.part.read) is TEXT
+    ):
         yield _from_table(source, policy, weighted)
         return
     part = source.part
@@ -72,23 +75,17 @@ def _frames(source: Source, policy: Policy, weighted: bool) -> Iterator[pl.DataF
         yield from text.frames(part.share, part.shares, weighted)
 
 
-def _is_binary(source: FileSource) -> bool:
-    first = source.files[0]
-    with first.reading():
-        return (source.part.read.format or binary_format(first.path)) in ("parquet", "npy")
-
-
 def _from_table(source: Source, policy: Policy, weighted: bool) -> pl.DataFrame:
     names = list(source.open().names)
     if not names:
         return pl.DataFrame(schema=_SCHEMA)
     if len(names) < 2:
         raise DataError(f"{source.where}: an edge list needs two columns, a source and a target")
-    first, second, third = find_roles(names)
+    first, second, third = find_columns(names)
     used = {"source": names[first], "target": names[second]}
     if weighted and third is not None:
         used["weight"] = names[third]
     policy.check_columns(source.site, used.values())
     table = read_table(source, types=dict.fromkeys(used.values(), "text"))
     cells = table.select(**{"weight": pl.lit("1")} | {k: table[name] for k, name in used.items()})
-    return refuse_faults(cells.with_row_index("line", 1), f"{source.where}, row")
+    return check_edges(cells.with_row_index("line", 1), f"{source.where}, row")

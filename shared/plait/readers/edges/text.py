@@ -1,12 +1,12 @@
-"""Edge lists in text, as people have them.
+"""Parsing an edge list from text.
 
 The separator and the header are detected from a file's first lines, so that all its shares agree.
 """
 
-import itertools
 import logging
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import polars as pl
 
@@ -17,9 +17,9 @@ from plait.spec.read import ReadOptions
 log = logging.getLogger(__name__)
 
 _SAMPLE_LINES = 200
-_END = r"({})(node)?(id)?|(node|vertex|id|user)(id)?[{}]"
-_SOURCE = re.compile(_END.format("source|src|from|start", "1a"))
-_TARGET = re.compile(_END.format("target|tgt|dst|dest|destination|to|end", "2b"))
+_END_NAME = r"({})(node)?(id)?|(node|vertex|id|user)(id)?[{}]"
+_SOURCE = re.compile(_END_NAME.format("source|src|from|start", "1a"))
+_TARGET = re.compile(_END_NAME.format("target|tgt|dst|dest|destination|to|end", "2b"))
 _NUMBERED_PAIR = re.compile(r"([a-z][a-z_ .]+)(?:1\n\1(?:2)|a\n\1b)", re.IGNORECASE)
 _WEIGHT = re.compile(r"(edge)?weights?|w|value|count|strength|x3")
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
@@ -34,7 +34,7 @@ def _find(pattern: re.Pattern[str], names: Sequence[str]) -> int | None:
     return next((at for at, name in enumerate(bare) if pattern.fullmatch(name)), None)
 
 
-def find_roles(names: Sequence[str]) -> tuple[int, int, int | None]:
+def find_columns(names: Sequence[str]) -> tuple[int, int, int | None]:
     """The columns of the source, the target and the weight. The ends default to the first two."""
     source, target = _find(_SOURCE, names), _find(_TARGET, names)
     if source is None or target is None:
@@ -43,17 +43,13 @@ def find_roles(names: Sequence[str]) -> tuple[int, int, int | None]:
     return source, target, _find(_WEIGHT, others)
 
 
-def refuse_faults(cells: pl.DataFrame, place: str) -> pl.DataFrame:
+def check_edges(cells: pl.DataFrame, place: str) -> pl.DataFrame:
     """Edges from the text columns `source`, `target` and `weight`, or an error at a `line`."""
-    ends, weight = (pl.col("source"), pl.col("target")), pl.col("weight")
+    ends, weight = pl.col("source", "target"), pl.col("weight")
     edges = cells.with_columns(weight.cast(pl.Float64, strict=False))
     faults = {
-        "an edge needs a source and a target": pl.any_horizontal(
-            end.fill_null("") == "" for end in ends
-        ),
-        "a node id holds a line break": pl.any_horizontal(
-            end.str.contains(r"[\r\n]") for end in ends
-        ),
+        "an edge needs a source and a target": pl.any_horizontal(ends.fill_null("") == ""),
+        "a node id holds a line break": pl.any_horizontal(ends.str.contains(r"[\r\n]")),
         "the line has too many fields": pl.col("is_long") if "is_long" in cells else pl.lit(False),
         "the weight is not a finite number": ~weight.is_finite().fill_null(False),
         "the weight is negative": weight < 0,
@@ -62,6 +58,10 @@ def refuse_faults(cells: pl.DataFrame, place: str) -> pl.DataFrame:
         reason = next(reason for reason, fault in faults.items() if bad.select(fault).item())
         raise DataError(f"{place} {bad['line'].item()}: {reason}")
     return edges.select("source", "target", "weight")
+
+
+def _names_both_ends(fields: Sequence[str]) -> bool:
+    return None not in (_find(_SOURCE, fields), _find(_TARGET, fields))
 
 
 def _are_numbers(fields: Sequence[str]) -> bool:
@@ -77,10 +77,10 @@ def _detect_separator(lines: list[str]) -> str:
         return "\t" if has_spaced_name and all("\t" in line for line in lines) else " "
     if body and all(re.fullmatch(r"[^\s,]+ +[^\s,]+ +\d+,\d+", line) for line in body):
         return " "  # The commas are in the weights.
-    # A line of one word is a fault under any separator, and must not sway the choice.
-    telling = [line for line in lines if re.search(r"[ \t;,|]", line)]
-    return next((mark for mark in "\t;,|" if all(mark in line for line in telling)), None) or next(
-        (mark for mark in ";," if sum(mark in line for line in telling) > 0.9 * len(telling)), " "
+    # A line of one word is an error with any separator, so it does not count.
+    divided = [line for line in lines if re.search(r"[ \t;,|]", line)]
+    return next((mark for mark in "\t;,|" if all(mark in line for line in divided)), None) or next(
+        (mark for mark in ";," if sum(mark in line for line in divided) > 0.9 * len(divided)), " "
     )
 
 
@@ -88,7 +88,7 @@ def _is_header(first: list[str], rest: list[list[str]], place: str) -> bool:
     if len(first) < 2 or any(_NUMBER.fullmatch(name) for name in first[:2]):
         return False
     nodes = {field for fields in rest for field in fields[:2]}
-    is_named = _find(_SOURCE, first) is not None and _find(_TARGET, first) is not None
+    is_named = _names_both_ends(first)
     if pair := _NUMBERED_PAIR.fullmatch("\n".join(first[:2])):
         # `gene1,gene2` is a header, unless the nodes have such names too.
         sibling = re.compile(rf"{re.escape(pair[1])}(\d+|[a-z])", re.IGNORECASE)
@@ -105,52 +105,55 @@ def _is_header(first: list[str], rest: list[list[str]], place: str) -> bool:
 
 
 class EdgeText:
-    """One file's text, in which every line ends with a line feed."""
+    """The text of one edge list, in which every line ends with a line feed."""
 
     def __init__(self, data: bytes, options: ReadOptions, where: str) -> None:
-        self._data, self._where, self._options = data, where, options
         if options.quote == "'":
             raise DataError(f"{where}: `quote` must be a double quote or `none` for an edge list")
-        self._top = offset_of_line(data, options.skip_rows or 0)
+        self._data, self._where, self._options = data, where, options
         self._stop = offset_of_footer(data, options.skip_footer or 0)
-        self._detect(r"[^ \t\n]" if options.comments is False else r"[^#% \t\n]")
-        if options.comments is None:
-            for mark in "#%":
-                self._check_comments(mark)
+        self._top = offset_of_line(data, options.skip_rows or 0)
+        # The pattern with which a line starts if it is neither blank nor a comment.
+        self._edge_start = r"[^ \t\n]" if options.comments is False else r"[^#% \t\n]"
+        self._detect_layout()
+        for mark in "#%" if options.comments is None else "":
+            if self._starts_ids(mark):
+                self._edge_start += rf"|{mark}+[^{mark} \t\n]"
+                self._detect_layout()
 
-    def _detect(self, edge_start: str) -> None:
-        """Find the separator and the header, given a pattern for the start of an edge."""
-        data, options, self._edge_start = self._data, self._options, edge_start
-        line = re.compile(rf"(?m)^[ \t]*((?:{edge_start}).*)\n".encode())
-        found = list(itertools.islice(line.finditer(data, self._top, self._stop), _SAMPLE_LINES))
+    def _lines(self, start: str, offset: int, stop: int) -> Iterator[re.Match[bytes]]:
+        """The lines between two offsets that begin with the pattern `start`."""
+        line = re.compile(rf"(?m)^[ \t]*((?:{start}).*)\n".encode())
+        return line.finditer(self._data, offset, stop)
+
+    def _place(self, line: re.Match[bytes]) -> str:
+        return f"{self._where}, line {line_at(self._data, line.start())}"
+
+    def _detect_layout(self) -> None:
+        data, options, self._start = self._data, self._options, self._top
+        found = list(islice(self._lines(self._edge_start, self._top, self._stop), _SAMPLE_LINES))
         lines = [re.sub(_ATTRIBUTES, "", match[1].decode().rstrip(" \t")) for match in found]
-        # Where every line starts with a mark, the first shows the separator.
-        top = data[self._top : data.find(b"\n", self._top)].decode()
-        self._separator = options.separator or _detect_separator(lines or [top])
+        top_line = data[self._top : data.find(b"\n", self._top)].decode()
+        self._separator = options.separator or _detect_separator(lines or [top_line])
         # Between spaces or tabs a quote is part of an id, unless the file quotes from its start.
-        self._has_quotes = options.quote != "none" and (
-            options.quote is not None
-            or self._separator not in " \t"
-            or any(re.match(rf"{_QUOTED}[ \t]+{_QUOTED}", line) for line in lines[:1])
-        )
+        is_quoted = any(re.match(rf"{_QUOTED}[ \t]+{_QUOTED}", line) for line in lines[:1])
+        is_quoted |= self._separator not in " \t"
+        self._has_quotes = is_quoted if options.quote is None else options.quote != "none"
         first, *rest = self._split(pl.Series(lines, dtype=pl.String)).to_list() or [[]]
         first = [self._unquote(pl.Series([name])).item() for name in first]
-        self._start, has_header = self._top, options.header
-        self._possible_header: str | None = None
+        has_header, self._possible_header = options.header, ""
         if found:
-            place = f"{self._where}, line {line_at(data, found[0].start())}"
             if has_header is None:
-                has_header = _is_header(first, rest, place)
-            has_sizes = (
-                data.startswith(b"%%MatrixMarket") and line.search(data, 0, self._top) is None
-            )
-            if has_header or has_sizes:
+                has_header = _is_header(first, rest, self._place(found[0]))
+            has_sizes = data.startswith(b"%%MatrixMarket")  # Its first line gives the shape.
+            if has_header or (has_sizes and not any(self._lines(self._edge_start, 0, self._top))):
                 self._start = found[0].end()
             elif options.header is None and rest and self._is_isolated(first[:2], found[0].end()):
-                self._possible_header = place
-        self._edges = rest if self._start > self._top else [first, *rest]
+                self._possible_header = self._place(found[0])
+        edges = rest if self._start > self._top else [first, *rest]
+        self._sample = [fields for fields in edges if len(fields) > 1]
         self._names = options.names or (first if has_header and len(first) > 1 else None)
-        self._roles = find_roles(self._names) if self._names else (0, 1, 2)
+        self._columns = find_columns(self._names) if self._names else (0, 1, 2)
         # A fourth column, where a file has one from its start, is a time.
         self._width = len(self._names) if self._names else 4 if len(first) == 4 else 3
 
@@ -160,41 +163,33 @@ class EdgeText:
         again = (re.compile(word + rb"(?<!\w" + word + rb")(?!\w)") for word in words)
         return len(words) == 2 and not any(word.search(self._data, start) for word in again)
 
-    def _check_comments(self, mark: str) -> None:
-        """A line such as `#cats,bob` is an edge if other ids start with the mark too."""
-        data, stop = self._data, self._stop
-        last = data.find(b"\n", data.rfind(mark.encode(), 0, stop) + 1) + 1
-        marked = re.compile(rf"(?m)^[ \t]*({mark}+[^{mark}\s].*)\n".encode())
-        lines = marked.finditer(data, self._top, min(last, stop))
-        if not (
-            edge := next((line for line in lines if self._may_be_edge(line[1].decode())), None)
-        ):
-            return
+    def _starts_ids(self, mark: str) -> bool:
+        """Whether a line such as `#cats,bob` is an edge, as it is if a target has the mark too."""
+        if self._sample and all(_are_numbers(fields[:1]) for fields in self._sample):
+            return False
+        stop = self._data.find(b"\n", self._data.rfind(mark.encode(), 0, self._stop) + 1) + 1
+        span, marked_id = (self._top, min(stop, self._stop)), rf"{mark}+[^{mark}\s]"
+        if not (edge := next(filter(self._may_be_edge, self._lines(marked_id, *span)), None)):
+            return False
         gap = r" \t" if self._separator == " " else rf"\x{ord(self._separator):02x}"
-        target = rf'(?m)^[ \t]*[^#%\s][^{gap}\n]*[{gap}][ \t]*"?{mark}+[^{mark}\s]'
-        if not re.compile(target.encode()).search(data, self._top, min(last, stop)):
-            raise DataError(
-                f"{self._where}, line {line_at(data, edge.start())}: this may be a comment, or an "
-                f"edge whose source starts with {mark}; set `comments` to true or false"
-            )
-        self._detect(rf"{self._edge_start}|{mark}+[^{mark} \t\n]")
+        if any(self._lines(rf'[^#%\s][^{gap}\n]*[{gap}][ \t]*"?{marked_id}', *span)):
+            return True
+        raise DataError(
+            f"{self._place(edge)}: this may be a comment, or an edge whose source starts with "
+            f"{mark}; set `comments` to true or false"
+        )
 
-    def _may_be_edge(self, line: str) -> bool:
-        """Whether a line that starts with a comment mark has the form of the file's edges."""
-        edges = [fields for fields in self._edges if len(fields) > 1]
-        if edges and all(_are_numbers(fields[:1]) for fields in edges):
+    def _may_be_edge(self, line: re.Match[bytes]) -> bool:
+        fields = self._split(pl.Series([re.sub(_ATTRIBUTES, "", line[1].decode())])).to_list()[0]
+        if _names_both_ends(fields) or not 2 <= len(fields) <= self._width:
             return False
-        fields = self._split(pl.Series([re.sub(_ATTRIBUTES, "", line)])).item().to_list()
-        if _find(_SOURCE, fields) is not None and _find(_TARGET, fields) is not None:
-            return False
-        has_words = any(not _are_numbers(fields[2:]) for fields in edges)
-        return 2 <= len(fields) <= self._width and (has_words or _are_numbers(fields[2:]))
+        return _are_numbers(fields[2:]) or not all(_are_numbers(edge[2:]) for edge in self._sample)
 
     def columns(self, weighted: bool) -> list[str]:
         """The names of the columns that are read. A file without any has x1, x2 and x3."""
         names = self._names or ["x1", "x2", "x3"]
         return [
-            names[at] for at in self._roles[: 2 + weighted] if at is not None and at < len(names)
+            names[at] for at in self._columns[: 2 + weighted] if at is not None and at < len(names)
         ]
 
     def _split(self, lines: pl.Series) -> pl.Series:
@@ -216,7 +211,7 @@ class EdgeText:
         inner = fields.str.slice(1).str.head(-1).str.replace_all('""', '"', literal=True)
         return inner.zip_with(fields.str.contains(f"^{_QUOTED}$").fill_null(False), fields)
 
-    def _cut(self, share: int, shares: int) -> int:
+    def _share_start(self, share: int, shares: int) -> int:
         at = self._start + max(self._stop - self._start, 0) * share // shares
         return at if at == self._start else self._data.index(b"\n", at - 1) + 1
 
@@ -228,7 +223,7 @@ class EdgeText:
                 "set `header: true` if it names the columns, or `header: false` if not",
                 self._possible_header,
             )
-        start, stop = self._cut(share, shares), self._cut(share + 1, shares)
+        start, stop = self._share_start(share, shares), self._share_start(share + 1, shares)
         number = line_at(self._data, start)
         for _, block in blocks(self._data[start:stop]):
             lines = block.decode().split("\n")[:-1]
@@ -239,7 +234,7 @@ class EdgeText:
             text = text.with_columns(bare).filter(is_edge)
             if text.height:
                 cells = self._cells(text["text"], weighted).with_columns(text["line"])
-                yield refuse_faults(cells, f"{self._where}, line")
+                yield check_edges(cells, f"{self._where}, line")
 
     def _cells(self, lines: pl.Series, weighted: bool) -> pl.DataFrame:
         weights = pl.Series([None], dtype=pl.String).new_from_index(0, len(lines))
@@ -251,7 +246,7 @@ class EdgeText:
         def column(at: int) -> pl.Series:
             return self._unquote(fields.list.get(at, null_on_oob=True))
 
-        source, target, weight = self._roles
+        source, target, weight = self._columns
         if weight is not None:
             weights = weights.zip_with(weights.is_not_null(), column(weight).replace("", None))
         if self._options.decimal == ",":

@@ -66,10 +66,10 @@ def detect_notation(
         return Notation(".") if separator == "," or _holds(records, _PROOF["."]) else undecided, []
     if separator != "," and not uses("."):
         return Notation(",") if _holds(records, _PROOF[","]) else undecided, []
-    return _weigh(_numeric_columns(records, positions), separator, undecided)
+    return _choose_mark(_numeric_columns(records, positions), separator, undecided)
 
 
-def _weigh(
+def _choose_mark(
     columns: list[_Column], separator: str, undecided: Notation
 ) -> tuple[Notation, list[str]]:
     """The notation of a file in which either mark may be the decimal one."""

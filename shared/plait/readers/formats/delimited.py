@@ -1,4 +1,4 @@
-"""CSV and its relatives."""
+"""Delimited text: CSV, TSV and the like."""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import polars as pl
 
 from plait.errors import DataError
 from plait.readers.formats.decimals import detect_notation
-from plait.readers.formats.layout import Layout, detect_layout, is_own_header
+from plait.readers.formats.layout import TextLayout, detect_layout
 from plait.readers.formats.records import Dialect, find_records
 from plait.readers.formats.sparse import looks_like_libsvm
 from plait.readers.formats.table import Table, name_columns
@@ -28,19 +28,14 @@ class DelimitedTable(Table):
     def __init__(self, data: bytes, options: ReadOptions, where: str) -> None:
         layout = detect_layout(data, options, where)
         if layout is None:
-            data, layout = b"", Layout(Dialect(","), 0, 0, None, len(options.names or []))
-        if layout.header and not options.names and _steers_the_header(options):
-            self.has_forced_names = (
-                _is_disguised(data, options)
-                or not is_own_header(data, layout)
-                or _may_be_rows(layout.header, layout)
-            )
+            data, layout = b"", TextLayout(Dialect(","), 0, 0, None, len(options.names or []))
+        self.has_forced_names = _is_forced_header(data, layout, options)
         separator = layout.dialect.separator
         self._positions = _name_columns(layout, options.names, where)
-        body = data[offset_of_line(data, layout.above_data) :]
+        body = data[offset_of_line(data, layout.data_start) :]
         body = body[: offset_of_footer(body, options.skip_footer or 0)]
         widths = range(max(self._positions.values(), default=0) + 1, max(layout.width, 1) + 1)
-        self._records = find_records(body, layout.dialect, widths, layout.above_data + 1, where)
+        self._records = find_records(body, layout.dialect, widths, layout.data_start + 1, where)
         if options.quote is None:
             self._refuse_stray_quotes(layout, where)
         self.notation, lists = Notation(options.decimal), list[str]()
@@ -74,10 +69,10 @@ class DelimitedTable(Table):
     def place(self, position: int) -> str:
         return f"{self.where}, line {self._records.lines[position]}"
 
-    def _refuse_stray_quotes(self, layout: Layout, where: str) -> None:
-        """Two inch or ditto marks look like the quotes of one cell that holds the rows between.
+    def _refuse_stray_quotes(self, layout: TextLayout, where: str) -> None:
+        """Two inch marks look like the quotes around one cell that holds the rows between them.
 
-        A cell of several lines that could not be rows shows that the file really quotes its cells.
+        One cell whose lines could not be rows is enough to show that the file's quotes are real.
         """
         records, first = self._records, None
         if layout.header and _may_be_rows(layout.header, layout):
@@ -95,23 +90,16 @@ class DelimitedTable(Table):
             )
 
     def _ends_with_totals(self) -> bool:
-        records = self._records
-        if len(records.lines) < 3:
+        records, rows = self._records, len(self.rows)
+        if rows < 3 or not _TOTAL.search(records.data[records.offsets[-2] :].decode()[:1000]):
             return False
-        last = records.data[records.offsets[-2] :].decode()
-        if not _TOTAL.search(last[:1000]):
-            return False
-        cells = records.cells(len(records.lines) - 1)
-        label, *others = filter(None, map(str.strip, cells))
-        return bool(
-            _TOTAL.fullmatch(label)
-            and others
-            and not any(cell[0].isalpha() for cell in others)
-            and records.data.count(label.encode()) == 1
-        )
+        label, *others = filter(None, map(str.strip, records.cells(rows - 1)))
+        are_numbers = others and not any(cell[0].isalpha() for cell in others)
+        is_total = bool(_TOTAL.fullmatch(label) and are_numbers)
+        return is_total and records.data.count(label.encode()) == 1
 
 
-def _may_be_rows(cells: list[str], layout: Layout) -> bool:
+def _may_be_rows(cells: list[str], layout: TextLayout) -> bool:
     """Whether cells span several lines, most of which have as many separators as a row."""
     separator = layout.dialect.separator
     lines = [line for line in separator.join(cells).split("\n") if line.strip()]
@@ -119,19 +107,25 @@ def _may_be_rows(cells: list[str], layout: Layout) -> bool:
     return whole > max(len(lines) / 2, 1)
 
 
-def _steers_the_header(options: ReadOptions) -> bool:
+def _is_forced_header(data: bytes, layout: TextLayout, options: ReadOptions) -> bool:
+    """Whether options made a header of lines that would not be one without them."""
     harmless = {"missing", "types", "date_format", "skip_footer"}
-    return bool(options.model_dump(exclude=harmless, exclude_none=True))
-
-
-def _is_disguised(data: bytes, options: ReadOptions) -> bool:
-    """Under the wrong format or encoding, numbers look like the words of a header."""
+    given = options.model_dump(exclude=harmless, exclude_none=True)
+    if options.names or not layout.header or not given:
+        return False
+    # Under the wrong format or encoding, numbers look like the words of a header.
     sample = bytes([9, 10, 13, *range(32, 92), *range(93, 126)])
     keeps_ascii = sample.decode(options.encoding or "ascii", "ignore") == sample.decode()
-    return not keeps_ascii or looks_like_libsvm(data)
+    if not keeps_ascii or looks_like_libsvm(data) or _may_be_rows(layout.header, layout):
+        return True
+    try:
+        plain = detect_layout(data, ReadOptions(), "")
+    except DataError:
+        return True
+    return not plain or (plain.skipped, plain.data_start) != (layout.skipped, layout.data_start)
 
 
-def _name_columns(layout: Layout, given: list[str] | None, where: str) -> dict[str, int]:
+def _name_columns(layout: TextLayout, given: list[str] | None, where: str) -> dict[str, int]:
     found = layout.header or numbered(layout.width)
     if given and layout.header:
         # A header with the same names says where each column is, whatever the order of `names`.

@@ -1,10 +1,10 @@
-"""Where the table lies in a text file, judged from its first lines."""
+"""Detecting a text file's separator, titles and header from its first lines."""
 
 import csv
 import re
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import dropwhile, islice, pairwise
 
 from plait.errors import DataError
@@ -17,7 +17,7 @@ from plait.spec.read import ReadOptions
 
 _SAMPLE_BYTES = 64 << 10
 _SAMPLE_ROWS = 60
-_JUDGED_COLUMNS = 100
+_SAMPLE_COLUMNS = 100
 _SEPARATORS = "\t;|,"  # A tie goes to the earlier, since commas may be decimal marks.
 _NUMBERS = {Kind.INTEGER, Kind.FRACTION, Kind.AMBIGUOUS, Kind.BOOLEAN}
 _YEARS = frozenset(range(1900, 2100))
@@ -26,18 +26,20 @@ csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
 
 
 @dataclass(frozen=True)
-class Layout:
-    """`skipped` lines lie above the table, and the data starts after line `above_data`."""
+class TextLayout:
+    """`skipped` lines lie above the table, and the data starts after line `data_start`."""
 
     dialect: Dialect
     skipped: int
-    above_data: int
+    data_start: int
     header: list[str] | None
     width: int
 
 
 @dataclass(frozen=True)
 class _Row:
+    """A row of the sample, on the lines from `start` to before `stop`."""
+
     start: int
     stop: int
     cells: list[str]
@@ -48,7 +50,7 @@ class _Row:
         return [cell for cell in self.cells if cell]
 
 
-def detect_layout(data: bytes, options: ReadOptions, where: str) -> Layout | None:
+def detect_layout(data: bytes, options: ReadOptions, where: str) -> TextLayout | None:
     """The layout of a file, or None if it holds no table at all."""
     skipped, separator = options.skip_rows or 0, options.separator
     lines = _first_lines(data, skipped)
@@ -61,38 +63,21 @@ def detect_layout(data: bytes, options: ReadOptions, where: str) -> Layout | Non
         return None
     uncommented = list(dropwhile(_is_comment, rows))
     if options.header is not False and _has_row_names(uncommented):
-        first, *_ = uncommented
-        header = ["", *first.cells]
-        return Layout(dialect, skipped + first.start, skipped + first.stop, header, len(header))
-    if options.skip_rows is None:
-        count = _count_titles(rows, options)
-        titles, rows = rows[:count], rows[count:]
+        first, has_header = replace(uncommented[0], cells=["", *uncommented[0].cells]), True
+    else:
+        count = _count_titles(rows, options) if options.skip_rows is None else 0
+        titles, rows, first = rows[:count], rows[count:], rows[count]
+        place = f"{where}, line {skipped + first.start + 1}"
         if _may_be_data(titles, rows, options):
-            above = skipped + rows[0].start
             raise DataError(
-                f"{where}, line {above + 1}: this line has more cells than those above it, which "
-                f"may be titles or rows; set `skip_rows: {above}` to leave them out, or else "
-                "mend the file or set `separator`"
+                f"{place}: this line has more cells than those above it, which may be titles or "
+                f"rows; set `skip_rows: {skipped + first.start}` to leave them out, or else mend "
+                "the file or set `separator`"
             )
-    first = rows[0]
-    has_header = options.header
-    if has_header is None:
-        has_header = _is_header(rows, options, f"{where}, line {skipped + first.start + 1}")
-    above = skipped + first.start
-    if not has_header:
-        return Layout(dialect, above, above, None, len(first.cells))
-    header = [first.cells[0].removeprefix("# "), *first.cells[1:]]
-    return Layout(dialect, above, skipped + first.stop, header, len(header))
-
-
-def is_own_header(data: bytes, layout: Layout) -> bool:
-    """Whether the lines of a layout's header are those that are found with no read options."""
-    try:
-        plain = detect_layout(data, ReadOptions(), "")
-    except DataError:
-        return False
-    lines = (layout.skipped, layout.above_data)
-    return plain is not None and (plain.skipped, plain.above_data) == lines
+        has_header = _is_header(rows, options, place) if options.header is None else options.header
+    header = [first.cells[0].removeprefix("# "), *first.cells[1:]] if has_header else None
+    data_start = skipped + (first.stop if has_header else first.start)
+    return TextLayout(dialect, skipped + first.start, data_start, header, len(first.cells))
 
 
 def _first_lines(data: bytes, skipped: int) -> list[str]:
@@ -108,7 +93,7 @@ def _first_lines(data: bytes, skipped: int) -> list[str]:
 
 def _split(lines: list[str], dialect: Dialect) -> list[_Row]:
     rows, start = [], 0
-    # An endless quote ends the sample. Reading the rows reports it with its line.
+    # An unclosed quote ends the sample. Reading the rows reports it with its line.
     with suppress(csv.Error):
         for cells in dialect.split(lines):
             stop = start + 1 + sum(cell.count("\n") for cell in cells)
@@ -151,7 +136,7 @@ def _detect_separator(lines: list[str], quote: str | None, options: ReadOptions)
 
 
 def _is_one_column_with_commas(lines: list[str]) -> bool:
-    """A name over numbers with decimal commas would otherwise pass for a title over two columns."""
+    """Whether this is one column with decimal commas, which looks like a title over two."""
     name, *cells = [line.strip() for line in lines if line.strip()] or [""]
     if judge(name, Notation())[0] != Kind.WORD or re.search("[,;|\t]", name):
         return False
@@ -182,12 +167,12 @@ def _has_row_names(rows: list[_Row]) -> bool:
     if any(map(_is_number, header.cells)) or not any(row.cells[-1] for row in rows[1:]):
         return False
     # The line below a quoted title would be a header, and so would have no numbers.
-    return not _heads_numbers(first, below) and any(map(_is_number, first.cells))
+    return not _labels_numbers(first, below) and any(map(_is_number, first.cells))
 
 
-def _heads_numbers(row: _Row, below: list[_Row]) -> bool:
+def _labels_numbers(row: _Row, below: list[_Row]) -> bool:
     """Whether a row has a word at the top of a column of numbers."""
-    for at, cell in enumerate(row.cells[:_JUDGED_COLUMNS]):
+    for at, cell in enumerate(row.cells[:_SAMPLE_COLUMNS]):
         if judge(cell, Notation(None))[0] == Kind.WORD:
             column = [other.cells[at] for other in below[:20] if any(other.cells[at : at + 1])]
             if 2 * sum(map(_is_number, column)) > len(column):
@@ -199,21 +184,25 @@ def _count_titles(rows: list[_Row], options: ReadOptions) -> int:
     """How many rows lie above the table. A row that may be data is never counted."""
     width = _usual_width(rows)
     used = max(len(row.filled) for row in rows if len(row.cells) == width)
-    notes = 0
+    certain = 0  # Comments and single cells at the top, which count even with no header below.
     for at, (row, following) in enumerate(pairwise(rows)):
         is_narrow = len(row.cells) < width and len(row.filled) < used
         is_comment = _is_comment(row) and len(row.cells) != width
-        is_lone = len(row.filled) == 1 and used > 1
-        is_thin = is_lone or 2 * len(row.filled) <= used or len(set(row.filled)) < len(row.filled)
-        if _is_number(row.filled[0]) or not (is_narrow or is_comment or is_thin):
+        has_one_cell = len(row.filled) == 1 and used > 1
+        is_sparse = (
+            has_one_cell or 2 * len(row.filled) <= used or len(set(row.filled)) < len(row.filled)
+        )
+        if _is_number(row.filled[0]) or not (is_narrow or is_comment or is_sparse):
             break
         if not row.cells[0] and len(set(row.filled)) == len(row.cells) - 1 >= used - 1:
             break  # A header over a row index lacks its first name.
-        if notes == at and (is_comment or (is_narrow and is_lone)):
-            notes += 1
-        if options.header is not False and _names_all(following, rows[at + 2 :], used, options):
+        if certain == at and (is_comment or (is_narrow and has_one_cell)):
+            certain += 1
+        if options.header is not False and _is_clear_header(
+            following, rows[at + 2 :], used, options
+        ):
             return at + 1
-    return notes
+    return certain
 
 
 def _may_be_data(titles: list[_Row], table: list[_Row], options: ReadOptions) -> bool:
@@ -227,9 +216,9 @@ def _may_be_data(titles: list[_Row], table: list[_Row], options: ReadOptions) ->
         is_earlier_header = 1 < len(row.filled) < len(header.cells) > len(row.cells)
         if row.cells[0] in values or (is_earlier_header and {*row.filled} <= {*header.cells}):
             return True
-    if _heads_numbers(header, below) or all(_heads_numbers(row, table) for row in titles):
+    if _labels_numbers(header, below) or all(_labels_numbers(row, table) for row in titles):
         return False
-    if options.names and _stands_for(options.names, header, below):
+    if options.names and _matches_names(options.names, header, below):
         return False
     # No number shows where the table starts, so the titles must stand out by themselves.
     widest = max(len(row.filled) for row in titles)
@@ -241,28 +230,28 @@ def _may_be_data(titles: list[_Row], table: list[_Row], options: ReadOptions) ->
     return not (is_set_apart or (widest == 1 and " " in titles[0].filled[0]))
 
 
-def _names_all(row: _Row, below: list[_Row], used: int, options: ReadOptions) -> bool:
+def _is_clear_header(row: _Row, below: list[_Row], used: int, options: ReadOptions) -> bool:
     """Whether a row below a title is plainly the header."""
     names = row.filled
     if len(set(names)) < len(names) or len(names) < max(used - (not row.cells[0]), 2):
         return False
-    if any(map(_is_number, names[:_JUDGED_COLUMNS])):
+    if any(map(_is_number, names[:_SAMPLE_COLUMNS])):
         return False
     if options.names is not None and options.header is None:
-        return _stands_for(options.names, row, below)
-    return _heads_numbers(row, below) or not _recurs(row, below)
+        return _matches_names(options.names, row, below)
+    return _labels_numbers(row, below) or not _has_repeated_cell(row, below)
 
 
-def _stands_for(names: list[str], row: _Row, below: list[_Row]) -> bool:
+def _matches_names(names: list[str], row: _Row, below: list[_Row]) -> bool:
     """Whether a row is a header that the given names repeat or replace."""
     if 2 * len({*map(fold, row.filled)} & {*map(fold, names)}) > len(names):
         return True
     words = [judge(cell, Notation(None))[0] == Kind.WORD for cell in row.filled]
-    return all(words) and len(words) > 1 and _heads_numbers(row, below)
+    return all(words) and len(words) > 1 and _labels_numbers(row, below)
 
 
-def _recurs(row: _Row, below: list[_Row]) -> bool:
-    """Whether a row's cells come again in their columns, as levels do and names do not."""
+def _has_repeated_cell(row: _Row, below: list[_Row]) -> bool:
+    """Whether a cell of a row recurs in its column, as values do and names do not."""
     return any(
         cell and cell == again
         for other in below
@@ -274,15 +263,15 @@ def _recurs(row: _Row, below: list[_Row]) -> bool:
 def _is_header(rows: list[_Row], options: ReadOptions, where: str) -> bool:
     first, below = rows[0], rows[1:]
     if options.names is not None:
-        return _stands_for(options.names, first, below)
-    cells = first.filled[:_JUDGED_COLUMNS]
+        return _matches_names(options.names, first, below)
+    cells = first.filled[:_SAMPLE_COLUMNS]
     numbers = list(filter(_is_number, cells))
     rising = _rising_integers(numbers)
-    if _heads_numbers(first, below):
+    if _labels_numbers(first, below):
         if rising or 2 * len(numbers) < len(cells):
             return True
     elif not numbers:
-        if not _recurs(first, below) and DEFAULT_MISSING.isdisjoint(cells):
+        if not _has_repeated_cell(first, below) and DEFAULT_MISSING.isdisjoint(cells):
             return True
     elif len(rising) < 2 or not (rising == [*range(len(rising))] or {*rising} <= _YEARS):
         return False
@@ -290,7 +279,7 @@ def _is_header(rows: list[_Row], options: ReadOptions, where: str) -> bool:
 
 
 def _rising_integers(cells: list[str]) -> list[int]:
-    """The cells' values, if they rise as the numbers do that name columns."""
+    """The cells' values if they are rising integers, as years or column numbers are."""
     numbers = [int(cell) for cell in cells if re.fullmatch("[0-9]{1,4}", cell)]
     is_rising = len(numbers) == len(cells) and all(a < b for a, b in pairwise(numbers))
     return numbers if is_rising else []

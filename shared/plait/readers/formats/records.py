@@ -1,8 +1,8 @@
 """Finding the rows of delimited text, and the line that each came from.
 
-Polars pads a short row with nulls and takes a stray quote for the start of a cell, both without a
-word. So it only sees text that is regular: quotes around whole cells, and every row equally wide.
-NumPy checks that at the speed of memory, and Python's `csv` rewrites the files that fail.
+Polars silently pads a short row with nulls, and takes a stray quote for the start of a cell. So it
+is given only regular text: quotes enclose whole cells, and all rows are equally wide. NumPy checks
+quickly whether a file is regular, and Python's `csv` rewrites one that is not.
 """
 
 import csv
@@ -10,6 +10,8 @@ import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice, tee
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -33,14 +35,9 @@ class Dialect:
         if self.separator == " ":
             cell = re.compile(r"{0}([^{0}]*){0}|(\S+)".format(self.quote or "\0"))
             return ([quoted or bare for quoted, bare in cell.findall(line)] for line in lines)
-        return csv.reader(
-            lines,
-            delimiter=self.separator,
-            quotechar=self.quote,
-            quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
-            skipinitialspace=True,
-            strict=strict,
-        )
+        # Without a `quotechar`, the reader takes quotes for plain characters.
+        style: dict[str, Any] = {"delimiter": self.separator, "quotechar": self.quote}
+        return csv.reader(lines, **style, skipinitialspace=True, strict=strict)
 
 
 @dataclass(frozen=True)
@@ -55,7 +52,7 @@ class Records:
 
     def columns(self, positions: Sequence[int]) -> list[pl.Series]:
         """The cells of some columns, as text."""
-        # The line above the rows keeps Polars from taking their first bytes for a compression mark.
+        # A header keeps Polars from mistaking the rows' first bytes for a compressed file's.
         top = self.separator.join(f'"{at}"' for at in range(self.width))
         frame = pl.read_csv(
             top.encode() + b"\n" + self.data,
@@ -78,26 +75,23 @@ class Records:
         return Records(data, self.separator, offsets - offsets[0], lines, self.width)
 
 
-def find_records(
-    data: bytes, dialect: Dialect, widths: range, first_line: int, where: str
-) -> Records:
-    """The rows that are not blank. Each must have one of `widths`, and comes out at the largest."""
+def find_records(data: bytes, dialect: Dialect, widths: range, line: int, where: str) -> Records:
+    """The non-blank rows of text that starts on `line`. Each must have one of `widths`."""
     is_standard = dialect.separator != " " and dialect.quote == '"'
-    found = _index(data, dialect.separator, widths[-1], first_line) if is_standard else None
-    return found or _rewrite(data, dialect, widths, first_line, where)
+    found = _index(data, dialect.separator, widths[-1], line) if is_standard else None
+    return found or _rewrite(data, dialect, widths, line, where)
 
 
 def _index(data: bytes, separator: str, width: int, line: int) -> Records | None:
-    """The records of text that is regular already."""
+    """The records of text that is regular already, or None if it is not."""
     filler = b" \t" + (b'"' + separator.encode() if width > 1 else b"")
     kept: list[bytes | memoryview] = []
     sizes, lines = [np.zeros(1, np.int64)], [np.zeros(0, np.int64)]
     pending, has_blanks = b"", False
     for start, block in blocks(data):
         stop = start + len(block)
-        if pending:
-            block = pending + block
-        if block.count(b'"') % 2:
+        block = pending + block
+        if block.count(b'"') % 2:  # A quoted cell goes on in the next block, or is never closed.
             if pending and len(block) > 16 * len(block[len(pending) :]):
                 return None
             pending = block
@@ -136,46 +130,33 @@ def _index(data: bytes, separator: str, width: int, line: int) -> Records | None
     return Records(regular, separator, offsets, np.concatenate(lines), width)
 
 
-def _rewrite(data: bytes, dialect: Dialect, widths: range, first_line: int, where: str) -> Records:
-    width = widths[-1]
-    rows, lines = [], []
-    for line, cells in _split(data, dialect, first_line, where):
-        if not any(map(str.strip, cells)) and (width > 1 or cells != [""]):
-            continue
-        if len(cells) < widths[0] or any(map(str.strip, cells[width:])):
-            raise DataError(
-                f"{where}, line {line}: {len(cells)} cells where the table has {width} columns; "
-                "mend the line, or set `separator`, `quote`, `names`, `skip_rows` or `skip_footer`"
-            )
-        cells = cells[:width] + [""] * (width - len(cells))
-        rows.append(('"' + '","'.join([c.replace('"', '""') for c in cells]) + '"\n').encode())
-        lines.append(line)
-    offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
-    return Records(b"".join(rows), ",", offsets, np.array(lines, np.int64), width)
-
-
-def _split(
-    data: bytes, dialect: Dialect, first_line: int, where: str
-) -> Iterator[tuple[int, list[str]]]:
-    lines = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8", newline="\n")
-    taken: list[str] = []
-
-    def take() -> Iterator[str]:
-        for text in lines:
-            taken.append(text)
-            yield text
-
-    line = first_line
+def _rewrite(data: bytes, dialect: Dialect, widths: range, line: int, where: str) -> Records:
+    """The records of any text, rewritten with commas and with every cell in quotes."""
+    width, rows, lines = widths[-1], [], []
+    text, again = tee(io.TextIOWrapper(io.BytesIO(data), encoding="utf-8", newline="\n"))
     try:
-        for cells in dialect.split(take()):
-            # A lenient reader lets an unclosed quote swallow the rows below it.
-            if "\n" in "".join(cells):
-                next(dialect.split(taken, strict=True))
-            yield line, cells
-            line += len(taken)
-            taken.clear()
+        for cells in dialect.split(text):
+            breaks = "".join(cells).count("\n")
+            own_lines = list(islice(again, 1 + breaks))
+            if breaks:  # The lenient reader lets an unclosed quote swallow the rows below it.
+                next(dialect.split(own_lines, strict=True))
+            if any(map(str.strip, cells)) or (width == 1 and cells == [""]):
+                if len(cells) < widths[0] or any(map(str.strip, cells[width:])):
+                    raise DataError(
+                        f"{where}, line {line}: {len(cells)} cells where the table has {width} "
+                        "columns; mend the line, or set `separator`, `quote`, `names`, "
+                        "`skip_rows` or `skip_footer`"
+                    )
+                quoted = [cell.replace('"', '""') for cell in cells[:width]]
+                rows.append(
+                    ('"' + '","'.join(quoted + [""] * (width - len(cells))) + '"\n').encode()
+                )
+                lines.append(line)
+            line += len(own_lines)
     except csv.Error:
         raise DataError(
             f"{where}, line {line}: a quote is opened and not closed; "
             "mend the line, or set `quote: none` if quotes are part of the text"
         ) from None
+    offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
+    return Records(b"".join(rows), ",", offsets, np.array(lines, np.int64), width)

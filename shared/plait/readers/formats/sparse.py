@@ -21,7 +21,7 @@ _FEATURE = re.compile(r"x(0|[1-9][0-9]*)")
 class SparseTable(Table):
     """Column i of the matrix is the feature `xi`. A feature past its last column is all zeros.
 
-    `names` has the label alone. The features are `features`, which the sites widen to agree.
+    `names` has only the label. `features` is the range of indices, which may differ by site.
     """
 
     def __init__(
@@ -95,9 +95,8 @@ def read_libsvm(data: bytes, where: str) -> SparseTable:
     width = max(matrix.shape[1] for matrix in matrices)
     for matrix in matrices:
         matrix.resize((matrix.shape[0], width))
-    return SparseTable(
-        csr_array(vstack(matrices)), where, np.concatenate(labels), np.concatenate(lines)
-    )
+    whole = csr_array(vstack(matrices))
+    return SparseTable(whole, where, np.concatenate(labels), np.concatenate(lines))
 
 
 def _parse_block(
@@ -121,11 +120,10 @@ def _parse_block(
 
     has_colon = halves.to_series(1).is_not_null().to_numpy()
     check(~is_pair & (has_colon | ~np.isfinite(left)), "a line must start with one numeric label")
-    is_sound = np.isfinite(right) & (left >= 0) & (left == np.rint(left))
-    check(is_pair & ~is_sound, "a feature must be `index:value`, with a finite value")
-    check(
-        is_pair & (left > MAX_SPARSE_COLUMNS), f"an index is past {MAX_SPARSE_COLUMNS:,}, the limit"
-    )
+    is_valid = np.isfinite(right) & (left >= 0) & (left == np.rint(left))
+    check(is_pair & ~is_valid, "a feature must be `index:value`, with a finite value")
+    limit = MAX_SPARSE_COLUMNS
+    check(is_pair & (left > limit), f"an index is past {limit:,}, the limit")
     indices = left[is_pair].astype(np.int32)
     pointers = np.concatenate([[0], (counts - 1).cumsum()]).astype(np.int32)
     shape = (len(counts), int(indices.max(initial=0)) + 1)

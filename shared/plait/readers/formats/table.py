@@ -1,4 +1,4 @@
-"""What every format gives: named columns of cells as the file holds them."""
+"""The interface that every format implements."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -15,31 +15,28 @@ from plait.spec.read import ColumnType
 
 
 class Table(ABC):
-    """One file. `rows` are those still wanted, and positions count from the first of them."""
+    """One file's named columns. `rows` are those in use, and positions count from the first."""
 
     notation = Notation()
     is_typed = True
     has_forced_names = False
-    """Whether the read options made names of a line that would not have passed for a header."""
+    """Whether read options turned a line that may be data into column names."""
 
     def __init__(self, where: str, names: list[str], rows: int, detected: dict[str, Any]) -> None:
-        self.where = where
-        self.names = names
-        self.rows = range(rows)
-        self.detected = detected
+        self.where, self.names, self.rows, self.detected = where, names, range(rows), detected
         self.types: dict[str, ColumnType] = {}
         """The types that the file itself shows. The option `types` overrides them."""
 
     @abstractmethod
     def read(self, names: Sequence[str]) -> list[pl.Series]:
-        """The cells of some columns."""
+        """The cells of some columns, as the file holds them."""
 
     def is_numeric(self, name: str) -> bool:
-        """Whether the format alone shows that a column holds quantities."""
+        """Whether the format alone shows that a column holds numbers."""
         return False
 
     def narrow(self, rows: range) -> None:
-        """Give up all rows but these. It is called once at most."""
+        """Keep only these rows. It is called once at most."""
         self.rows = rows
 
     def place(self, position: int) -> str:

@@ -82,7 +82,6 @@ def test_a_file_that_is_put_back_reads_as_before(tmp_path, source, format):
 
 def test_an_unchanged_file_is_hashed_once(source, format, monkeypatch):
     monkeypatch.delattr(hashlib, "file_digest")
-    source.check_unchanged()
     assert first_value(source, format) == 1
 
 
@@ -99,13 +98,13 @@ def test_a_write_during_a_read_is_the_error_even_if_it_is_undone(tmp_path, sourc
 
 def test_a_folder_is_read_as_it_was_listed_for_the_fingerprint(tmp_path):
     (tmp_path / "1.csv").write_text("n\n1\n")
-    source = FileSource(tmp_path, Part(site="a", path="*.csv"))
+    source = FileSource(tmp_path, Part(site="a", path="*.csv", shares=2, share=1))
     source.file_names()
     before = FileSource(tmp_path, source.part).fingerprint()
     (tmp_path / "2.csv").write_text("n\n2\n")
     assert (source.fingerprint(), read_table(source)["n"].to_list()) == (before, [1])
     with pytest.raises(DataChanged, match=r"site 'a', \*.csv"):
-        source.check_unchanged()
+        source.check_shares()
 
 
 def test_the_fingerprint_is_the_one_that_stored_jobs_hold(tmp_path):
