@@ -85,6 +85,7 @@ def test_given_names_follow_a_header_that_has_them_in_another_order(read):
     [
         ("1,2.5\n3,4\n", {"x1": [1, 3], "x2": [2.5, 4]}),
         ("1,5;2,5\n3,5;4,5\n", {"x1": [1.5, 3.5], "x2": [2.5, 4.5]}),
+        ("n dose\n1 1,5\n2 2,25\n", {"n": [1, 2], "dose": [1.5, 2.25]}),
         ("dose\n1,5\n2,25\n", {"dose": [1.5, 2.25]}),
         ("city\nNew York\nSan José\n", {"city": ["New York", "San José"]}),
         ('x\n1\n""\n\n2\n', {"x": [1, None, 2]}),

@@ -124,15 +124,17 @@ def _detect_separator(lines: list[str], quote: str | None, options: ReadOptions)
         rows = _split(lines, Dialect(separator, quote))
         if (width := _usual_width(rows)) > 1:
             scores[separator] = sum(len(row.cells) == width for row in rows)
-    if scores:
-        return max(scores, key=scores.__getitem__)
     rows = [row for row in _split(lines, Dialect(" ", quote)) if not _is_comment(row)]
     if len(rows) > 2 and len(rows[0].cells) > 1 and _lacks_first_name(rows):
         rows = rows[1:]
     is_even = len({len(row.cells) for row in rows}) == 1 and len(rows[0].cells) > 1
     if is_even and any(map(_is_number, rows[-1].cells)):
-        return " "
-    return ";" if options.decimal == "," else ","
+        # Below a header without commas, those within numbers are decimal marks.
+        with_commas = [cell for row in rows for cell in row.cells if "," in cell]
+        has_decimals = "," not in "".join(rows[0].cells) and all(map(_is_number, with_commas))
+        if not scores or ([*scores] == [","] and has_decimals):
+            return " "
+    return max(scores, key=scores.__getitem__, default=";" if options.decimal == "," else ",")
 
 
 def _is_one_column_with_commas(lines: list[str]) -> bool:
