@@ -10,6 +10,11 @@ x-confined: &confined
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
+# Docker passes the user's HTTP_PROXY into containers. The services' own traffic must not go there.
+x-no-proxy: &no-proxy
+  no_proxy: coordinator,localhost,127.0.0.1,${NO_PROXY:-}
+  NO_PROXY: coordinator,localhost,127.0.0.1,${NO_PROXY:-}
+
 x-service: &service
   <<: *confined
   image: ${PLAIT_IMAGE:-plait}
@@ -20,6 +25,7 @@ x-service: &service
 x-worker: &worker
   <<: *service
   environment:
+    <<: *no-proxy
     PLAIT_URL: http://coordinator:8470
     PLAIT_TOKEN_FILE: /run/site/token
   depends_on:
@@ -67,6 +73,7 @@ services:
     <<: *service
     command: [coordinator]
     environment:
+      <<: *no-proxy
       PLAIT_ADMIN_TOKEN_FILE: /run/admin/token
       PLAIT_REDIS_URL_FILE: /run/redis/url
       PLAIT_LEASE: ${PLAIT_LEASE:-10}
@@ -83,7 +90,9 @@ services:
         - CMD
         - python
         - -c
-        - import urllib.request as web; web.urlopen("http://127.0.0.1:8470/readyz")
+        - |
+          from urllib.request import ProxyHandler, build_opener
+          build_opener(ProxyHandler({})).open("http://127.0.0.1:8470/readyz")
       interval: 10s
       timeout: 5s
       start_period: 60s
@@ -97,6 +106,7 @@ services:
     image: ${PLAIT_IMAGE:-plait}
     user: root
     entrypoint: [python, /opt/plait/enrol.py]
+    environment: *no-proxy
     volumes:
       - admin-token:/run/admin:ro
       - biscoe-token:/run/sites/biscoe

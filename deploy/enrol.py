@@ -3,9 +3,13 @@
 It runs at every start, and leaves alone a site that is enrolled and still has its token.
 """
 
+import os
 from pathlib import Path
 
 import plait
+
+# Docker passes the user's HTTP_PROXY into containers. The admin token must not go there.
+os.environ["no_proxy"] = "*"
 
 admin_token = Path("/run/admin/token").read_text().strip()
 with plait.Client("http://coordinator:8470", admin_token, patience=300) as client:

@@ -1,7 +1,7 @@
 """What `plait doctor` looks at. Each finding that is not `ok` says how to mend it."""
 
+import io
 import os
-import ssl
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
@@ -10,14 +10,14 @@ from urllib.parse import urlsplit
 
 import redis
 
-from plait.api.connection import Connection
+from plait.api.connection import PROXY_LIMIT_ADVICE, Connection
 from plait.api.credentials import RedisStatus, Status
-from plait.api.errors import ApiError
+from plait.api.errors import ApiError, UnreachableError, explain_certificate
 from plait.api.work import PROTOCOL
 from plait.errors import InputError, PlaitError
 from plait.policy import load_policy
 from plait.transport import urls
-from plait.transport.connections import connection_options, is_name_mismatch
+from plait.transport.connections import connection_options
 
 _SECONDS = 5.0
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -53,6 +53,10 @@ def check_cluster(
         yield Finding("coordinator", "ok", f"{connection.url} answers")
     try:
         status = Status.model_validate_json(connection.call("GET", "/v1/status"))
+        yield from _check_uploads(connection)
+    except UnreachableError as error:
+        yield Finding("proxy", "failed", str(error), "have the proxy pass on everything under /v1/")
+        return
     except ApiError as error:
         mend = "an admin makes one with `plait sites add` or `plait tokens add`; set PLAIT_TOKEN"
         yield Finding("token", "failed", str(error), mend)
@@ -64,6 +68,18 @@ def check_cluster(
     if status.redis is not None:
         yield from _check_settings(status.redis)
         yield from _check_reach(status.redis, redis_url, ca)
+
+
+def _check_uploads(connection: Connection) -> Iterator[Finding]:
+    """Send more than nginx's default limit of 1 MiB, to a route that stores nothing."""
+    connection.timeout = 30.0
+    try:
+        connection.upload("/v1/status", io.BytesIO(bytes(2 << 20)))
+    except (ApiError, UnreachableError) as error:
+        if getattr(error, "status", None) != 405:  # 405 is the coordinator's own answer.
+            detail = f"an upload of 2 MiB fails, as larger checkpoints and files will: {error}"
+            detail = detail.removesuffix(f"; {PROXY_LIMIT_ADVICE}")
+            yield Finding("proxy", "failed", detail, PROXY_LIMIT_ADVICE)
 
 
 def _is_exposed(url: str) -> bool:
@@ -133,10 +149,8 @@ def _dial(address: str, options: dict[str, object]) -> Finding:
         return Finding("redis", "ok", f"{address} answers, and asks for a login")
     except (redis.RedisError, OSError) as error:
         mend = "open the way to that port, or set the coordinator's --public-redis-url"
-        if is_name_mismatch(error.__context__):
-            mend = "use a host that the certificate names in Redis's URL, or reissue it"
-        elif isinstance(error.__context__, ssl.SSLError):
-            mend = "name the authority of Redis's certificate in PLAIT_CA"
+        if certificate := explain_certificate(error):
+            mend = certificate.rpartition("; ")[2]
         return Finding("redis", "failed", f"cannot reach {address} from here: {error}", mend)
     finally:
         pool.disconnect()

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from plait.api.schemas import AlgorithmInfo
-from plait.api.work import MAX_BODY_BYTES, Assignment, Outcome, TaskId, TaskReport
+from plait.api.work import Assignment, Outcome, TaskId, TaskReport
 from plait.policy import Policy
 from plait.transport import urls
 from plait_worker.audit import AuditLog
@@ -17,6 +17,9 @@ from plait_worker.messages import Order
 from plait_worker.settings import Settings
 
 log = logging.getLogger(__name__)
+
+# A heartbeat must pass nginx's default limit of 1 MiB, and JSON may spend 6 bytes on a character.
+_LOG_CHARACTERS_PER_HEARTBEAT = 100_000
 
 
 class Slots:
@@ -58,8 +61,7 @@ class Slots:
 
     def reports(self) -> list[TaskReport]:
         with self._changed:
-            # JSON may spend six bytes on a character, and the rest of a heartbeat needs room too.
-            room = MAX_BODY_BYTES // 12 // max(1, len(self._children))
+            room = _LOG_CHARACTERS_PER_HEARTBEAT // max(1, len(self._children))
             return [child.report(room) for child in self._children.values()]
 
     def confirm(self, reports: list[TaskReport]) -> None:

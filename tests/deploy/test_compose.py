@@ -16,6 +16,9 @@ from tests.support.compose import Stack, compose_programs, output_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
+# As Docker passes the user's proxy in. Nothing listens on the container's own port 9.
+DEAD_PROXY = ["-e", "HTTP_PROXY=http://127.0.0.1:9", "-e", "http_proxy=http://127.0.0.1:9"]
+
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
@@ -106,7 +109,7 @@ def test_a_worker_holds_only_its_sites_token_and_keeps_an_audit_log(stack):
 def test_a_second_start_keeps_the_secrets(stack):
     before = stack.client.tokens()
     for service in ("secrets", "enrol"):
-        stack.compose("run", "--rm", "--no-deps", "-T", service)
+        stack.compose("run", "--rm", "--no-deps", "-T", *DEAD_PROXY, service)
     assert stack.compose("exec", "-T", "coordinator", "plait", "token").strip() == stack.token
     assert stack.client.tokens() == before
 
@@ -126,7 +129,16 @@ def test_services_are_confined_and_only_the_coordinator_is_published_on_loopback
 def test_the_coordinators_health_check_passes(stack):
     [coordinator] = stack.containers("coordinator")
     _, *probe = coordinator["Config"]["Healthcheck"]["Test"]
-    assert subprocess.run(["docker", "exec", coordinator["Id"], *probe]).returncode == 0
+    assert (
+        subprocess.run(["docker", "exec", *DEAD_PROXY, coordinator["Id"], *probe]).returncode == 0
+    )
+
+
+def test_a_worker_reaches_the_coordinator_past_the_users_proxy(stack):
+    findings = json.loads(
+        stack.compose("exec", "-T", *DEAD_PROXY, "dream", "plait", "doctor", "--json")
+    )
+    assert {each["check"]: each["verdict"] for each in findings}["token"] == "ok"
 
 
 def test_the_three_line_dockerfile_adds_an_algorithm_that_is_listed_and_runs(ridge_stack):

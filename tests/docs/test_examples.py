@@ -55,13 +55,17 @@ def test_the_study_gives_the_pooled_fit(reader):
 
 
 def test_a_site_is_enrolled_over_tls(reader):
-    with tls_redis(Certificates.make(reader.clone)) as url:
+    recipe, *steps = to_follow("docs/deployment.md")
+    reader.stand_ins["DNS:plait.example.org"] = "IP:127.0.0.1"
+    reader.follow([recipe])
+    made = Certificates(*(reader.clone / f"{name}.pem" for name in ("ca", "cert", "key")))
+    with tls_redis(made) as url:
         reader.stand_ins |= {
             "rediss://:PASSWORD@redis.example.org:6379": url,
             "plait.example.org": "127.0.0.1",
             "0.0.0.0": "127.0.0.1",
         }
-        reader.follow(to_follow("docs/deployment.md"))
+        reader.follow(steps)
         ready = reader.terminal.paste("curl -fsS --cacert ca.pem $PLAIT_URL/readyz")
         assert not ready.failures, ready.err
 

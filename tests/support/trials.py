@@ -104,7 +104,7 @@ def descent(task, params):
 
 
 class MisbehaveParams(BaseModel):
-    how: Literal["raise", "crash", "exit", "lose_redis", "hold_gil", "sleep", "talk"]
+    how: Literal["raise", "crash", "exit", "lose_redis", "hold_gil", "sleep", "talk", "shout"]
     rank: int = 1
     seconds: float = 0.0
     text: str = ""
@@ -133,6 +133,9 @@ def misbehave(task, params):
                 ctypes.PyDLL(None).sleep(int(params.seconds))
             case "sleep":
                 time.sleep(params.seconds)
+            case "shout":
+                for _ in range(100):
+                    log.info("%s", params.text)
             case "talk":
                 for number in range(1200):
                     log.info("line %d", number)

@@ -30,7 +30,7 @@ class Database:
         except sa.exc.DBAPIError as error:
             raise InputError(f"cannot open the database: {error.orig}") from None
         except ImportError as error:
-            raise InputError(f"{error}; for PostgreSQL, pip install 'plait[postgres]'") from None
+            raise InputError(f"{error}; for PostgreSQL, pip install 'psycopg[binary]'") from None
 
     def close(self) -> None:
         self._engine.dispose()

@@ -1,28 +1,41 @@
-"""HTTP calls to the coordinator that ride out its restarts, a proxy's 502s and lost replies.
+"""HTTP calls to the coordinator, retried through restarts, proxy errors and lost replies.
 
-Every route is safe to call twice, so a call that got no answer is simply made again.
+Every route is safe to call twice, so a call that got no answer is simply made again. An answer
+that is not the coordinator's own counts as no answer: while the coordinator is away, a proxy in
+front of it may send any status, even 404 or 200.
 """
 
 import hashlib
+import ipaddress
+import logging
+import math
 import ssl
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
+from urllib import request
 
 import httpx
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
-from plait.api.errors import ApiError, UnreachableError
+from plait.api.errors import ApiError, UnreachableError, explain_certificate
+from plait.api.schemas import Problem
 from plait.api.work import DIGEST_HEADER
 from plait.errors import InputError
 
+log = logging.getLogger(__name__)
+
 Answer = TypeVar("Answer")
 
-_PASSING_STATUSES = (408, 429, 502, 503, 504)
+PROXY_LIMIT_ADVICE = "raise the proxy's limit on request bodies (in nginx, client_max_body_size)"
+
+_TEMPORARY_STATUSES = (408, 429, 502, 503, 504)
 _BLOCK = 1 << 20
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
+_WARN_AFTER_SECONDS = 10.0
 
 
 class Connection:
@@ -44,12 +57,20 @@ class Connection:
         self.url = str(address.copy_with(userinfo=b"")).rstrip("/")
         self.patience = patience
         self.timeout = timeout
+        self._has_answered = False
+        proxy = _proxy_for(address)
+        self._via = f" through the proxy {proxy.url}" if proxy else ""
+        try:
+            transport = httpx.HTTPTransport(verify=_trust(address, ca), proxy=proxy)
+        except ImportError:
+            raise InputError(
+                f"to reach {self.url}{self._via}, pip install socksio; "
+                f"to go there directly, add {address.host} to NO_PROXY"
+            ) from None
         self._http = httpx.Client(
             base_url=address,
             headers={"Authorization": f"Bearer {token}"} if token else {},
-            verify=_trust(address, ca),
-            # A proxy named in the environment cannot reach this machine's loopback.
-            trust_env=address.host not in ("localhost", "127.0.0.1", "::1"),
+            transport=transport,
         )
 
     def close(self) -> None:
@@ -81,11 +102,14 @@ class Connection:
                 headers={"Content-Type": "application/json", **(headers or {})},
                 timeout=httpx.Timeout(self.timeout, read=self.timeout + query.get("wait", 0)),
             )
-            if method == "DELETE" and response.status_code == 404 and tries > 1:
-                return b""  # The try whose reply was lost did the deleting.
             return self._accept(response).content
 
-        return self._retry(once, patience)
+        try:
+            return self._retry(once, patience)
+        except ApiError as error:
+            if method == "DELETE" and error.status == 404 and tries > 1:
+                return b""  # The try whose reply was lost did the deleting.
+            raise
 
     def upload(self, route: str, file: IO[bytes], *, patience: float | None = None) -> bytes:
         """PUT the whole of a seekable file, a block at a time."""
@@ -120,36 +144,46 @@ class Connection:
         self._retry(once, None)
 
     def _accept(self, response: httpx.Response) -> httpx.Response:
-        if response.is_success:
+        """Return the coordinator's successful response, and raise for any other."""
+        status, kind = response.status_code, response.headers.get("Content-Type", "")
+        is_file_or_json = DIGEST_HEADER in response.headers or kind.startswith("application/json")
+        if status == 204 or (response.is_success and is_file_or_json):
+            self._has_answered = True
             return response
-        response.read()
-        try:
-            detail = str(response.json()["detail"])
-        except (ValueError, KeyError, TypeError):
-            detail = f"{self.url} answered {response.status_code} {response.reason_phrase}"
-        raise ApiError(detail, response.status_code)
+        if kind.startswith("application/problem+json"):
+            with suppress(ValidationError):
+                raise ApiError(Problem.model_validate_json(response.read()).detail, status)
+        answer = f"{status} {response.reason_phrase}"
+        if status in (413, 414, 431):  # The request is too large, and would be on another try.
+            advice = f"; {PROXY_LIMIT_ADVICE}" if status == 413 else ""
+            raise ApiError(f"a proxy in front of {self.url} answered {answer}{advice}", status)
+        if response.has_redirect_location:
+            answer += f", pointing to {response.headers['Location']}"
+        raise UnreachableError(f"a proxy or another server answered {answer}")
 
     def _retry(self, once: Callable[[], Answer], patience: float | None) -> Answer:
-        deadline: float | None = None
-        pause = _FIRST_PAUSE
+        patience = self.patience if patience is None else patience
+        failed_at, pause, has_warned = None, _FIRST_PAUSE, False
         while True:
             try:
                 return once()
-            except ApiError as error:
-                if error.status not in _PASSING_STATUSES:
+            except (ApiError, UnreachableError, httpx.TransportError) as error:
+                if isinstance(error, ApiError) and error.status not in _TEMPORARY_STATUSES:
                     raise
-                cause = str(error)
-            except httpx.TransportError as error:
-                cause = str(error) or type(error).__name__
-                if "CERTIFICATE_VERIFY_FAILED" in cause:
-                    raise InputError(
-                        f"the certificate of {self.url} is not trusted; "
-                        f"name its authority's file in PLAIT_CA ({cause})"
-                    ) from None
-            if deadline is None:
-                deadline = time.monotonic() + (self.patience if patience is None else patience)
-            if time.monotonic() >= deadline:
-                raise UnreachableError(f"cannot reach the coordinator at {self.url}: {cause}")
+                certificate = explain_certificate(error)
+                # Where calls have worked before, this may be a proxy's fallback certificate.
+                if certificate and not self._has_answered and patience < math.inf:
+                    raise InputError(f"the certificate of {self.url} {certificate}") from None
+                cause = f"its certificate {certificate}" if certificate else str(error)
+                cause = cause or type(error).__name__
+            message = f"cannot reach the coordinator at {self.url}{self._via}: {cause}"
+            failed_at = failed_at or time.monotonic()
+            waited = time.monotonic() - failed_at
+            if waited >= patience:
+                raise UnreachableError(message)
+            if waited > _WARN_AFTER_SECONDS and not has_warned:
+                has_warned = True
+                log.warning("%s; still trying", message)
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
 
@@ -167,6 +201,35 @@ def _parse(url: str) -> httpx.URL:
     if address.scheme not in ("http", "https") or not address.host:
         raise InputError(f"the coordinator's URL must start with http:// or https://, not {url!r}")
     return address
+
+
+def _proxy_for(address: httpx.URL) -> httpx.Proxy | None:
+    """The proxy that the environment names for this address. Loopback never has one.
+
+    httpx would parse every proxy variable, and fail on one that does not concern this address.
+    """
+    proxies = request.getproxies()
+    url = proxies.get(address.scheme) or proxies.get("all")
+    direct = f"localhost,127.0.0.0/8,::1,{proxies.get('no', '')}".replace(",", " ").split()
+    if not url or any(_matches(address, entry) for entry in direct):
+        return None
+    try:
+        return httpx.Proxy(url if "://" in url else f"http://{url}")
+    except (ValueError, httpx.InvalidURL):
+        raise InputError(  # httpx's message may quote the proxy's password.
+            f"{address.scheme.upper()}_PROXY or ALL_PROXY is not a valid http, https or socks5 "
+            f"URL; correct it, or add {address.host} to NO_PROXY"
+        ) from None
+
+
+def _matches(address: httpx.URL, entry: str) -> bool:
+    """Whether an entry of NO_PROXY, which is a network, a domain or `*`, covers the address."""
+    with suppress(ValueError):
+        network = ipaddress.ip_network(entry.strip("[]"), strict=False)
+        return ipaddress.ip_address(address.host) in network
+    host = f"{address.host}:{address.port or {'http': 80, 'https': 443}[address.scheme]}"
+    domain = {"no": entry.rpartition("://")[2].removeprefix("*.")}
+    return bool(request.proxy_bypass_environment(host, domain))  # type: ignore[attr-defined]
 
 
 def _trust(address: httpx.URL, ca: str | Path | None) -> ssl.SSLContext | bool:
