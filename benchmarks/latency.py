@@ -1,6 +1,5 @@
 """A small regression over four sites on a running cluster, from submit to result."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +12,6 @@ import polars as pl
 from benchmarks.figures import Figure
 from benchmarks.jobs import timed
 from plait.transport.server import LocalRedis
-from plait_worker.precompile import IDLE_SECONDS
 from tests.support.cluster import Cluster
 
 # The shape of the four-hospital heart-disease study.
@@ -22,7 +20,7 @@ FORMULA = "I(x0 + x1 + x13 > 0) ~ x1 + x2 + x3 + x4 + x5 + C(kind)"
 
 
 @contextmanager
-def _four_sites(policy: str) -> Iterator[Callable[[], float]]:
+def _four_sites() -> Iterator[Callable[[], float]]:
     """A new cluster with nothing compiled yet, as a function that times one job on it."""
     rng = np.random.default_rng(0)
     with (
@@ -35,7 +33,7 @@ def _four_sites(policy: str) -> Iterator[Callable[[], float]]:
             table = pl.DataFrame(rng.normal(size=(rows, 14)), [f"x{n}" for n in range(14)])
             table = table.with_columns(kind=rng.integers(1, 5, rows))
             table.write_csv(Path(folder) / f"{site}.csv", float_precision=2)
-            cluster.add_worker(site, wait=False, policy=policy, environment=environment)
+            cluster.add_worker(site, wait=False, policy="guarded", environment=environment)
         cluster.wait_for_workers()
         job = {
             "algorithm": "glm",
@@ -46,13 +44,7 @@ def _four_sites(policy: str) -> Iterator[Callable[[], float]]:
 
 
 def figures() -> Iterator[Figure]:
-    with _four_sites("guarded") as fit:
+    with _four_sites() as fit:
         first, *later = (fit() for _ in range(11))
     yield Figure("four-site glm, the cluster's first job", first, "s", at_most=1)
     yield Figure("four-site glm, median of 10", median(later), "s", at_most=1)
-    with _four_sites("open") as fit:
-        times = []
-        for _ in range(3):
-            time.sleep(IDLE_SECONDS + 1)
-            times.append(fit())
-    yield Figure("four-site glm as the workers compile, slowest of 3", max(times), "s", at_most=1)

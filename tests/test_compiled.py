@@ -42,3 +42,26 @@ def test_a_compiler_killed_after_an_upgrade_leaves_no_old_loop_in_use(tmp_path):
     script.write_text(source.format(10))
     assert subprocess.call([sys.executable, script, "die"]) == 9
     assert subprocess.check_output([sys.executable, script]) == b"210\n"
+
+
+@pytest.mark.slow
+def test_a_prebuilt_cache_serves_its_own_cpu_type_and_source_alone(tmp_path):
+    script = tmp_path / "loop.py"
+    source = (
+        "from plait.compiled import compiled\n"
+        "@compiled\ndef scale(x): return {} * x\n"
+        "print(scale(21), 'cached' if scale.stats.cache_hits else 'compiled')"
+    )
+
+    def run(**variables):
+        return subprocess.check_output([sys.executable, script], env=variables, text=True).strip()
+
+    script.write_text(source.format(2))
+    assert run() == "42 compiled"
+    # With another cache folder, Numba ignores the package's just as if that were read-only.
+    elsewhere = {"NUMBA_CACHE_DIR": str(tmp_path / "elsewhere")}
+    assert run(**elsewhere) == "42 cached"
+    assert run(**elsewhere, NUMBA_CPU_NAME="generic") == "42 compiled"
+    assert run(**elsewhere, NUMBA_CPU_NAME="generic") == "42 cached"
+    script.write_text(source.format(3))
+    assert run(**elsewhere) == "63 compiled"

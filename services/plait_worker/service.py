@@ -10,7 +10,7 @@ import signal
 import socket
 import threading
 from collections.abc import Callable
-from contextlib import closing, nullcontext
+from contextlib import closing
 from importlib.metadata import version
 
 from plait.api.schemas import AlgorithmInfo
@@ -18,7 +18,6 @@ from plait.api.work import PROTOCOL, Registration
 from plait.errors import PolicyError
 from plait.policy import GUARDED, OPEN, Policy, load_policy
 from plait_worker.link import Link
-from plait_worker.precompile import precompiling
 from plait_worker.settings import Settings
 from plait_worker.slots import Slots
 
@@ -66,11 +65,7 @@ def serve(
         slots.drain(settings.grace)
         endings.put(None)
 
-    with (
-        closing(Slots(settings, policy, fork_server)) as slots,
-        # What it compiles is for graph_embedding, which runs only where node ids may leave.
-        precompiling(slots.idle_seconds) if policy.row_level else nullcontext(),
-    ):
+    with closing(Slots(settings, policy, fork_server)) as slots:
         in_background(start)
         if (error := _next(endings)) is None:
             in_background(drain)

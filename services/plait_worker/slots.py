@@ -3,7 +3,6 @@
 import logging
 import socket
 import threading
-import time
 from pathlib import Path
 
 from plait.api.schemas import AlgorithmInfo
@@ -37,15 +36,9 @@ class Slots:
         self._assigned: set[TaskId] = set()
         self._changed = threading.Condition()
         self._closed = False
-        self._last_busy = time.monotonic()
 
     def catalogue(self) -> list[AlgorithmInfo]:
         return self._launcher.catalogue()
-
-    def idle_seconds(self) -> float:
-        """For how long there has been no task."""
-        with self._changed:
-            return 0.0 if self._children else time.monotonic() - self._last_busy
 
     def reconcile(self, assignments: list[Assignment], lease: float) -> None:
         """Kill the tasks that are not listed, and start those that are newly listed."""
@@ -71,7 +64,6 @@ class Slots:
                 self._children[report.task].confirm(report)
                 if report.outcome is not None:
                     del self._children[report.task]
-                    self._last_busy = time.monotonic()
             if any(child.outcome for child in self._children.values()):
                 self.news.set()
             self._changed.notify_all()

@@ -141,6 +141,14 @@ def test_a_worker_reaches_the_coordinator_past_the_users_proxy(stack):
     assert {each["check"]: each["verdict"] for each in findings}["token"] == "ok"
 
 
+def test_a_read_only_container_uses_the_loops_that_the_build_compiled(stack):
+    program = (
+        "from plait.algorithms.graph_embedding.kernel import descend, warm_up; warm_up(); "
+        "print(len(descend.stats.cache_hits), len(descend.stats.cache_misses))"
+    )
+    assert stack.compose("exec", "-T", "local", "python", "-c", program).split() == ["1", "0"]
+
+
 def test_the_three_line_dockerfile_adds_an_algorithm_that_is_listed_and_runs(ridge_stack):
     [listed] = [each for each in ridge_stack.client.algorithms() if each.name == "ridge"]
     assert listed.sites == ["local"]
