@@ -1,6 +1,6 @@
 """The `plait` command and the local cluster.
 
-Commands import what they need when they run, so that `plait --help` loads Typer and little else.
+Commands import what they need when they run, so that `plait --help` starts quickly.
 """
 
 import os

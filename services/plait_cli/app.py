@@ -5,17 +5,7 @@ from typing import Annotated
 import typer
 
 import plait
-from plait_cli.commands import (
-    access,
-    cluster,
-    datasets,
-    doctor,
-    embeddings,
-    jobs,
-    predict,
-    run,
-    services,
-)
+from plait_cli.commands import cluster, datasets, doctor, jobs, predict, run, services
 
 # Plain help is several times quicker to show than Rich's, and plain tracebacks print no secrets.
 app = typer.Typer(
@@ -48,8 +38,8 @@ for _command in (
     run.resume,
     run.result,
     predict.predict,
-    embeddings.vector,
-    embeddings.neighbors,
+    predict.vector,
+    predict.neighbors,
     jobs.jobs,
     jobs.status,
     jobs.logs,
@@ -64,5 +54,5 @@ for _command in (
 ):
     app.command()(_command)
 app.add_typer(datasets.app, name="datasets")
-app.add_typer(access.sites_app, name="sites")
-app.add_typer(access.tokens_app, name="tokens")
+app.add_typer(cluster.sites_app, name="sites")
+app.add_typer(cluster.tokens_app, name="tokens")

@@ -1,4 +1,4 @@
-"""What `plait doctor` looks at. Each finding that is not `ok` says how to mend it."""
+"""The checks of `plait doctor`. A finding that is not `ok` has its remedy in `mend`."""
 
 import io
 import os
@@ -19,9 +19,9 @@ from plait.policy import load_policy
 from plait.transport import urls
 from plait.transport.connections import connection_options
 
-_SECONDS = 5.0
+_TIMEOUT_SECONDS = 5.0
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
-_NO_USERS = (
+_NO_TASK_USERS = (
     "tasks have no Redis users of their own, so every site holds the one Redis password: it can "
     "read and change every job's streams, and revoking its token does not shut it out of Redis"
 )
@@ -37,15 +37,15 @@ class Finding(NamedTuple):
 def check_cluster(
     url: str, token: str | None, ca: Path | None, site: str | None, redis_url: str | None
 ) -> Iterator[Finding]:
-    """The coordinator, the token and Redis, each as far as the one before allows."""
+    """Check the coordinator, the token and Redis, stopping at a failure that blocks the rest."""
     try:
-        connection = Connection(url, token, ca, patience=0, timeout=_SECONDS)
+        connection = Connection(url, token, ca, patience=0, timeout=_TIMEOUT_SECONDS)
         connection.call("GET", "/healthz")
     except PlaitError as error:
         mend = "check PLAIT_URL and PLAIT_CA, that the coordinator runs, and that its port is open"
         yield Finding("coordinator", "failed", str(error), mend)
         return
-    if _is_exposed(connection.url):
+    if _is_unencrypted(connection.url):
         mend = "give the coordinator --tls-cert and --tls-key, or put a TLS proxy before it"
         detail = f"{connection.url} has no TLS, so tokens and results travel in the clear"
         yield Finding("coordinator", "warning", detail, mend)
@@ -66,8 +66,8 @@ def check_cluster(
     yield _check_token(status, site)
     yield _check_versions(status)
     if status.redis is not None:
-        yield from _check_settings(status.redis)
-        yield from _check_reach(status.redis, redis_url, ca)
+        yield from _check_redis_settings(status.redis)
+        yield from _check_shards(status.redis, redis_url, ca)
 
 
 def _check_uploads(connection: Connection) -> Iterator[Finding]:
@@ -82,7 +82,7 @@ def _check_uploads(connection: Connection) -> Iterator[Finding]:
             yield Finding("proxy", "failed", detail, PROXY_LIMIT_ADVICE)
 
 
-def _is_exposed(url: str) -> bool:
+def _is_unencrypted(url: str) -> bool:
     parts = urlsplit(url)
     return parts.scheme in ("http", "redis") and parts.hostname not in _LOOPBACK
 
@@ -109,7 +109,7 @@ def _check_versions(status: Status) -> Finding:
     return Finding("versions", "ok", detail)
 
 
-def _check_settings(status: RedisStatus) -> Iterator[Finding]:
+def _check_redis_settings(status: RedisStatus) -> Iterator[Finding]:
     if status.problem is not None:
         detail = f"the coordinator cannot use Redis: {status.problem}"
         yield Finding("redis", "failed", detail, "mend Redis, or the coordinator's Redis URL")
@@ -122,26 +122,26 @@ def _check_settings(status: RedisStatus) -> Iterator[Finding]:
         )
     else:
         mend = "let the coordinator's Redis user run ACL, and start it with --task-users required"
-        yield Finding("task users", "warning", _NO_USERS, mend)
+        yield Finding("task users", "warning", _NO_TASK_USERS, mend)
 
 
-def _check_reach(status: RedisStatus, own_url: str | None, ca: Path | None) -> Iterator[Finding]:
-    """Dial each shard with no login. Being asked for one shows that the way is open."""
+def _check_shards(status: RedisStatus, own_url: str | None, ca: Path | None) -> Iterator[Finding]:
+    """Connect to each shard without a login. A request for one proves that it can be reached."""
     url = urls.trusting(urls.anonymous(own_url or status.url), ca)
-    options = connection_options(url, _SECONDS)
+    options = connection_options(url, _TIMEOUT_SECONDS)
     host, port = options.get("host", "localhost"), options.get("port", 6379)
     places = {options.get("path") or f"{host}:{port}": options}
     for shard in status.shards if len(status.shards) > 1 else ():
         host, _, port = shard.rpartition(":")
         places[shard] = options | {"host": host, "port": int(port)}
     for address, place in places.items():
-        yield _dial(address, place)
-    if _is_exposed(url):
+        yield _ping_redis(address, place)
+    if _is_unencrypted(url):
         detail = "Redis is reached without TLS, so logins and each part's sums travel in the clear"
         yield Finding("redis", "warning", detail, "give Redis a tls-port, and use rediss://")
 
 
-def _dial(address: str, options: dict[str, object]) -> Finding:
+def _ping_redis(address: str, options: dict[str, object]) -> Finding:
     pool = redis.ConnectionPool(**options)  # type: ignore[arg-type]
     try:
         redis.Redis(connection_pool=pool).ping()
@@ -162,15 +162,17 @@ def check_data(folder: Path) -> Finding:
     """Looks at names and permissions, and opens no file."""
     if not folder.is_dir():
         return Finding("data", "failed", f"{folder} is not a folder", "mend --data, or its mount")
-    barred: list[str] = []
+    unreadable: list[str] = []
     files = 0
-    walk = os.walk(folder, onerror=lambda error: barred.append(error.filename))
+    walk = os.walk(folder, onerror=lambda error: unreadable.append(error.filename))
     for place, _, names in walk:
         paths = [Path(place, name) for name in names]
-        barred += [str(path) for path in paths if not os.access(path, os.R_OK)]
+        unreadable += [str(path) for path in paths if not os.access(path, os.R_OK)]
         files += len(paths)
-    if barred:
-        detail = f"{barred[0]} cannot be read" + f", nor {len(barred) - 1} more" * (len(barred) > 1)
+    if unreadable:
+        detail = f"{unreadable[0]} cannot be read" + f", nor {len(unreadable) - 1} more" * (
+            len(unreadable) > 1
+        )
         return Finding("data", "failed", detail, f"give user {os.getuid()} leave to read it")
     if not files:
         return Finding("data", "warning", f"{folder} is empty", "check --data, or its mount")

@@ -1,7 +1,7 @@
 """A service of the local cluster, as a child process that cannot outlive the command.
 
 A child has a session of its own, so Ctrl-C reaches only the command, which then stops its children
-in order. If the command is killed outright, its children see that and clear up in its place.
+in order. If the command is killed outright, its children notice, clean up and exit.
 """
 
 import gc
@@ -14,7 +14,6 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
@@ -23,7 +22,7 @@ from plait_cli.logs import LogLevel, start_logging
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
-# A fork shares the imports that the command has already paid for. On macOS it is not safe.
+# A forked child need not import again what the command has. On macOS forking is not safe.
 _PROCESSES = (
     multiprocessing.get_context("fork")
     if sys.platform == "linux"
@@ -35,7 +34,7 @@ Serve = Callable[[Callable[..., None]], None]
 
 
 @contextmanager
-def undisturbed() -> Iterator[None]:
+def deferring_stop_signals() -> Iterator[None]:
     """Hold back the signals that stop the command, until the block is done."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
@@ -44,21 +43,14 @@ def undisturbed() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-@dataclass(frozen=True)
-class Surroundings:
-    """What all the children share. Their temporary files go in `scratch`."""
+class ServiceProcess:
+    """Runs `serve` in a new process, which keeps its temporary files in `scratch`."""
 
-    scratch: Path
-    log_level: LogLevel
-
-
-class Child:
-    """Starts `serve` at once."""
-
-    def __init__(self, name: str, serve: Serve, surroundings: Surroundings) -> None:
+    def __init__(self, name: str, serve: Serve, scratch: Path, log_level: LogLevel) -> None:
         self.name = name
-        self._news, sender = _PROCESSES.Pipe(duplex=False)
-        self._process = _PROCESSES.Process(target=_main, args=(name, serve, sender, surroundings))
+        self.status, sender = _PROCESSES.Pipe(duplex=False)
+        arguments = (name, serve, sender, scratch, log_level)
+        self._process = _PROCESSES.Process(target=_main, args=arguments)
         with sender:
             self._process.start()
 
@@ -73,57 +65,50 @@ class Child:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()
         self._process.join()
-        self._news.close()
-
-    def fileno(self) -> int:
-        return self._news.fileno()
-
-    def hear(self) -> None:
-        """Take the child's next news: that it is ready, or else why it stopped."""
-        try:
-            trouble = self._news.recv_bytes().decode()
-        except EOFError:
-            trouble = "it ended unexpectedly"
-        if trouble:
-            raise PlaitError(f"{self.name}: {trouble}")
+        self.status.close()
 
 
-def next_news(children: Sequence[Child]) -> Child:
-    """Wait for a child to be ready, and return it. Raises `PlaitError` if one has stopped."""
-    by_descriptor = {child.fileno(): child for child in children}
-    first = wait(list(by_descriptor))[0]
-    assert isinstance(first, int)
-    by_descriptor[first].hear()
-    return by_descriptor[first]
+def next_ready(services: Sequence[ServiceProcess]) -> ServiceProcess:
+    """Wait for a service to be ready, and return it. Raises `PlaitError` if one has stopped."""
+    readable = wait([service.status for service in services])
+    service = next(service for service in services if service.status in readable)
+    try:
+        error = service.status.recv_bytes().decode()
+    except EOFError:
+        error = "it ended unexpectedly"
+    if error:
+        raise PlaitError(f"{service.name}: {error}")
+    return service
 
 
-def _main(name: str, serve: Serve, news: Connection, surroundings: Surroundings) -> None:
+def _main(name: str, serve: Serve, status: Connection, scratch: Path, log_level: LogLevel) -> None:
+    """Run the service. It sends an empty message on `status` once ready, and any error's text."""
     os.setsid()
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     # The command's stdout is for its result, whatever an algorithm prints.
     os.dup2(2, 1)
-    tempfile.tempdir = os.environ["TMPDIR"] = str(surroundings.scratch)
-    start_logging(name, surroundings.log_level)
-    threading.Thread(target=_stop_with_parent, args=(surroundings,), daemon=True).start()
+    tempfile.tempdir = os.environ["TMPDIR"] = str(scratch)
+    start_logging(name, log_level)
+    threading.Thread(target=_stop_with_parent, args=(scratch,), daemon=True).start()
 
     def on_ready(*_: object) -> None:
         gc.freeze()
         gc.enable()
-        news.send_bytes(b"")
+        status.send_bytes(b"")
 
-    gc.disable()  # Starting is importing, which makes many objects and next to no garbage.
+    gc.disable()  # Start-up is mostly imports, which create many objects and little garbage.
     try:
         serve(on_ready)
     except (PlaitError, OSError) as error:
         with suppress(OSError):
-            news.send_bytes((str(error) or repr(error)).encode(errors="replace"))
+            status.send_bytes((str(error) or repr(error)).encode(errors="replace"))
 
 
-def _stop_with_parent(surroundings: Surroundings) -> None:
+def _stop_with_parent(scratch: Path) -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()
-    shutil.rmtree(surroundings.scratch, ignore_errors=True)
+    shutil.rmtree(scratch, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)

@@ -1,8 +1,8 @@
 """Reads the YAML or JSON file of a job or a dataset.
 
 PyYAML follows YAML 1.1, in which `1e-8` is text, `NO` is false, `010` is 8 and the later of two
-equal keys wins in silence. Each would change a job behind its author's back, so plain values are
-typed here as JSON types them, and a repeated key is refused.
+equal keys silently wins. Each of these would change a job's meaning unnoticed. So unquoted values
+are typed here by JSON's rules, and a repeated key is an error.
 """
 
 import json

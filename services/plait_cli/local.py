@@ -1,8 +1,8 @@
 """A whole cluster on this machine: Redis, a coordinator and one worker a site.
 
-The coordinator's port is bound before it starts. So all the services can load at the same time,
-and a worker that is ready first waits in the socket's backlog. The numeric libraries take
-longest, so they begin first, and are loaded once for all the sites.
+The coordinator's port is bound before it starts. So all the services can start at the same time:
+a worker that is ready early just waits in the socket's backlog. Importing the numeric libraries
+takes longest, so that begins first, and is done once for all the sites.
 """
 
 import os
@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, Self
 
 from plait.errors import InputError
-from plait_cli.child import STOP_SIGNALS, Child, Serve, Surroundings, next_news, undisturbed
+from plait_cli.child import STOP_SIGNALS, Serve, ServiceProcess, deferring_stop_signals, next_ready
 from plait_cli.logs import LogLevel
 from plait_coordinator.settings import Settings, admin_token
 from plait_worker import preload
@@ -31,18 +31,18 @@ _GRACE_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
-class Site:
+class LocalSite:
     name: str
     data: Path
     slots: int
 
 
-def sites_for(job: "JobSpec", folder: Path) -> list[Site]:
+def sites_for(job: "JobSpec", folder: Path) -> list[LocalSite]:
     """The sites that `job` names, each with `folder` as its data and enough slots."""
     from plait_worker.settings import cpu_count
 
     if job.dataset is None:
-        return [Site("local", folder, job.tasks or 1)]
+        return [LocalSite("local", folder, job.tasks or 1)]
     if isinstance(job.dataset, str):
         raise InputError(
             f"--local has no registered dataset {job.dataset!r}: list its parts in the job"
@@ -51,7 +51,7 @@ def sites_for(job: "JobSpec", folder: Path) -> list[Site]:
     slots: Counter[str] = Counter()
     for part in job.dataset.parts:
         slots[part.site] += cpus_each if part.shares == "auto" else part.shares
-    return [Site(name, folder, count) for name, count in slots.items()]
+    return [LocalSite(name, folder, count) for name, count in slots.items()]
 
 
 class LocalCluster:
@@ -80,7 +80,7 @@ class LocalCluster:
         self._state = state
         self._given_token = token
         self._log_level = log_level
-        self._children: list[Child] = []
+        self._children: list[ServiceProcess] = []
         self._stack, self._redis = ExitStack(), ExitStack()
 
     def __enter__(self) -> Self:
@@ -92,15 +92,15 @@ class LocalCluster:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with undisturbed():
+        with deferring_stop_signals():
             self._stack.close()
 
-    def start(self, sites: Sequence[Site]) -> None:
+    def start(self, sites: Sequence[LocalSite]) -> None:
         from plait.transport.server import LocalRedis
 
         self._start_coordinator(self._redis.enter_context(LocalRedis()).url)
 
-        preload.skip_httpx_command()
+        preload.skip_httpx_cli()
         from plait.api.client import Client
 
         # This loads the HTTP libraries, which the workers then inherit.
@@ -108,32 +108,32 @@ class LocalCluster:
         self._start_workers(sites)
         starting = set(self._children)
         while starting:
-            starting.discard(next_news(self._children))
+            starting.discard(next_ready(self._children))
 
     def wait(self) -> NoReturn:
         """Block until a service stops, which raises `PlaitError`, or until Ctrl-C."""
         while True:
-            next_news(self._children)
+            next_ready(self._children)
 
     def _prepare(self) -> None:
         for number in STOP_SIGNALS:
-            # Under nohup SIGHUP is ignored, and stays so.
+            # nohup ignores SIGHUP, and that must stay so.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 before = signal.signal(number, signal.default_int_handler)
                 self._stack.callback(signal.signal, number, before)
-        with undisturbed():
+        with deferring_stop_signals():
             scratch = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="plait-")))
             self._stack.callback(setattr, tempfile, "tempdir", tempfile.tempdir)
             tempfile.tempdir = str(scratch)
-        self._surroundings = Surroundings(scratch, self._log_level)
-        self._stack.enter_context(self._redis)  # It outlasts the services.
+        self._scratch = scratch
+        self._stack.enter_context(self._redis)  # Redis stops after the services.
         self._stack.callback(self._stop_children)
         self._preloading, theirs = map(self._stack.enter_context, socket.socketpair())
         with theirs:
             self._add("fork servers", partial(_preload, theirs, self._only_algorithm))
 
     def _start_coordinator(self, redis_url: str) -> None:
-        state = self._state or self._surroundings.scratch / "state"
+        state = self._state or self._scratch / "state"
         self.token = admin_token(state, self._given_token)
         try:
             listener = socket.create_server(("127.0.0.1", self._port), backlog=128)
@@ -146,12 +146,12 @@ class LocalCluster:
             settings = Settings(state=state, redis_url=redis_url, port=port, admin_token=self.token)
             self._add("coordinator", partial(_serve_coordinator, settings, listener))
 
-    def _start_workers(self, sites: Sequence[Site]) -> None:
+    def _start_workers(self, sites: Sequence[LocalSite]) -> None:
         from plait_worker import service, settings
 
-        fork_servers = preload.fork_servers(self._preloading, len(sites))
+        fork_servers = preload.request_fork_servers(self._preloading, len(sites))
         for site, fork_server in zip(sites, fork_servers, strict=True):
-            chosen = settings.Settings(
+            chosen = settings.WorkerSettings(
                 url=self.url,
                 token=self.token,
                 site=site.name,
@@ -165,17 +165,17 @@ class LocalCluster:
                 self._add(f"worker {site.name}", serve)
 
     def _add(self, name: str, serve: Serve) -> None:
-        with undisturbed():
-            self._children.append(Child(name, serve, self._surroundings))
+        with deferring_stop_signals():
+            self._children.append(ServiceProcess(name, serve, self._scratch, self._log_level))
 
     def _stop_children(self) -> None:
         # Workers go first, since they checkpoint through the coordinator. Where the state is
         # about to be deleted there is nothing to wait for.
         grace = _GRACE_SECONDS if self._state else 0.0
-        for tier in (self._children[2:], self._children[:2]):
-            for child in tier if grace else ():
+        for group in (self._children[2:], self._children[:2]):
+            for child in group if grace else ():
                 child.ask_to_stop()
-            for child in tier:
+            for child in group:
                 child.end(grace)
 
 

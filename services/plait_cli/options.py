@@ -1,6 +1,7 @@
-"""Flags that several commands share, and the rule that gives each flag its variable."""
+"""Flags that several commands share. Each flag can also be set by an environment variable."""
 
-from collections.abc import MutableMapping
+import inspect
+from collections.abc import Callable, MutableMapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,9 +13,8 @@ from plait.errors import InputError
 if TYPE_CHECKING:
     from plait.api.client import Client
 
-
 _SECRETS = ("PLAIT_TOKEN", "PLAIT_ADMIN_TOKEN", "PLAIT_REDIS_URL", "PLAIT_DATABASE_URL")
-# Somebody is waiting at the prompt, and a wrong address is likelier than a restart.
+# Retry only briefly: at a prompt, a wrong address is likelier than a restarting coordinator.
 _PATIENCE_SECONDS = 2.0
 
 
@@ -25,7 +25,7 @@ def flag(name: str, text: str, *aliases: str, **settings: Any) -> Any:
 
 
 def read_secret_files(environment: MutableMapping[str, str]) -> None:
-    """Fill each unset secret variable from the file that its `_FILE` twin names."""
+    """Fill each unset secret variable from the file that `NAME_FILE` names."""
     for variable in _SECRETS:
         path = environment.get(f"{variable}_FILE")
         if not path or environment.get(variable):
@@ -39,11 +39,33 @@ def read_secret_files(environment: MutableMapping[str, str]) -> None:
         environment[variable] = secret
 
 
-def hands_on(context: typer.Context) -> bool:
-    """Whether a subcommand follows. Flags that stand before its name count for it too."""
-    if context.invoked_subcommand is not None:
-        context.default_map = {context.invoked_subcommand: context.params}
-    return context.invoked_subcommand is not None
+def with_client(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the flags --url, --token and --ca, and a client as its first argument.
+
+    A group's own command, such as `plait sites`, is skipped when a subcommand follows. Its flags
+    then become the subcommand's defaults.
+    """
+
+    def run(
+        context: typer.Context,
+        *,
+        url: Url = DEFAULT_URL,
+        token: Token = None,
+        ca: Ca = None,
+        **own: Any,
+    ) -> None:
+        if context.invoked_subcommand is not None:
+            context.default_map = {context.invoked_subcommand: context.params}
+            return
+        with connect(url, token, ca) as client:
+            command(client, **own)
+
+    # Typer finds a command's flags in its signature.
+    context, *flags, _ = inspect.signature(run).parameters.values()
+    _, *own = inspect.signature(command).parameters.values()
+    run.__signature__ = inspect.Signature([context, *own, *flags])  # type: ignore[attr-defined]
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    return run
 
 
 def connect(url: str, token: str | None, ca: Path | None) -> "Client":

@@ -13,7 +13,7 @@ from plait_cli.terminal import number, plain, say
 
 def watch(updates: Iterable[Job]) -> Job:
     """Follow `updates`, and return the last."""
-    return _redraw(updates) if sys.stderr.isatty() else _narrate(updates)
+    return _redraw(updates) if sys.stderr.isatty() else _print_changes(updates)
 
 
 def headline(job: Job) -> str:
@@ -26,15 +26,15 @@ def reasons(job: Job) -> list[str]:
     return list(dict.fromkeys(awaited.reason for awaited in job.waiting_for))
 
 
-def _narrate(updates: Iterable[Job]) -> Job:
-    told = None
+def _print_changes(updates: Iterable[Job]) -> Job:
+    printed = None
     for job in updates:
-        # Who is awaited in a running job changes with every step.
+        # In a running job the reasons change with every step, which would flood the output.
         why = [] if job.state == "running" else reasons(job)
         line = "; ".join([headline(job), *why])
-        if line != told and not job.ended:
+        if line != printed and not job.ended:
             say(plain(line))
-            told = line
+            printed = line
     return job
 
 

@@ -1,7 +1,7 @@
 """Everything that the command prints passes through here.
 
 Names, logs and errors are written by other people at other sites. They are shown as they are,
-except for characters that a terminal would obey, which are spelled out.
+except for control characters, which are escaped so that a terminal does not act on them.
 """
 
 import json
@@ -10,12 +10,12 @@ import sys
 from collections.abc import Iterable, Sequence
 
 # C0 and C1 controls, line separators, direction overrides and lone surrogates.
-_OBEYED = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def plain(text: str) -> str:
-    """`text` as a single line that a terminal only displays."""
-    return _OBEYED.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    """`text` on one line, with its control characters escaped."""
+    return _CONTROL_CHARACTERS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def plain_lines(text: str) -> str:
@@ -35,11 +35,12 @@ def say(text: str) -> None:
 
 
 def show_json(document: object) -> None:
-    print(json.dumps(document, indent=2), flush=True)
+    """Print JSON on stdout. `document` may hold Pydantic models."""
+    print(json.dumps(document, indent=2, default=lambda m: m.model_dump(mode="json")), flush=True)
 
 
 def number(value: object, digits: int = 6) -> str:
-    """A cell for any value. Floats get `digits` significant digits, and a null is NA."""
+    """Format any value for a table. Floats get `digits` significant digits, and a null is NA."""
     if value is None:
         return "NA"
     if isinstance(value, float):

@@ -1,10 +1,11 @@
 """The process from which tasks are forked, so that each starts in milliseconds.
 
-It imports the libraries and runs nothing: a child that is forked after a Polars query or a torch
+It imports the libraries but never uses them: a child forked after a Polars query or a PyTorch
 operation hangs. It starts no thread of its own. Importing Polars starts a few for housekeeping,
 which a task does without. When the worker goes, the fork server kills the tasks and ends.
 
-A request is a task's number and a signal for it. Signal 0 starts it, and comes with its socket.
+Each request from the worker holds a task's number and a signal to send to that task. A request
+that carries a socket starts the task instead.
 """
 
 import gc
@@ -12,8 +13,8 @@ import gc
 from plait_worker import preload
 
 if __name__ == "__main__":
-    gc.disable()  # Importing makes many objects and next to no garbage.
-    preload.skip_httpx_command()
+    gc.disable()  # Imports create many objects and little garbage.
+    preload.skip_httpx_cli()
 
 import logging
 import os
@@ -29,7 +30,7 @@ from typing import NoReturn
 from plait.api.schemas import AlgorithmInfo
 from plait.task import Algorithm, load_algorithms
 from plait_worker.launcher import REQUEST
-from plait_worker.messages import Catalogue, News, line
+from plait_worker.messages import InstalledAlgorithms, TaskUpdate, to_line
 from plait_worker.task import process
 
 
@@ -38,19 +39,19 @@ class _ForkServer:
         self._control = control
         self._algorithms = algorithms
         self._children: dict[int, tuple[int, socket.socket]] = {}
-        self._alarm, self._bell = socket.socketpair()
-        self._bell.setblocking(False)
-        signal.set_wakeup_fd(self._bell.fileno(), warn_on_full_buffer=False)
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
+        self._wakeup_writer.setblocking(False)
+        signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
 
     def run(self) -> None:
         try:
             while True:
-                ready, _, _ = select.select([self._control, self._alarm], [], [])
-                if self._alarm in ready:
-                    self._alarm.recv(4096)
+                ready, _, _ = select.select([self._control, self._wakeup_reader], [], [])
+                if self._wakeup_reader in ready:
+                    self._wakeup_reader.recv(4096)
                     self._reap()
-                if self._control in ready and not self._obey():
+                if self._control in ready and not self._serve_request():
                     return
         finally:
             for pid in self._children:
@@ -58,7 +59,7 @@ class _ForkServer:
             for pid in self._children:
                 os.waitpid(pid, 0)
 
-    def _obey(self) -> bool:
+    def _serve_request(self) -> bool:
         request, descriptors, _, _ = socket.recv_fds(self._control, REQUEST.size, 1)
         if not request:
             return False
@@ -80,7 +81,7 @@ class _ForkServer:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             siblings = [sibling for _, sibling in self._children.values()]
-            for inherited in (self._control, self._alarm, self._bell, *siblings):
+            for inherited in (self._control, self._wakeup_reader, self._wakeup_writer, *siblings):
                 inherited.close()
             process.run(channel, self._algorithms)
             os._exit(0)
@@ -95,12 +96,14 @@ class _ForkServer:
             if reaped:
                 _, channel = self._children.pop(pid)
                 with channel, suppress(OSError):
-                    # The newline ends any line in the middle of which the task died.
-                    channel.sendall(b"\n" + line(News(exit_code=os.waitstatus_to_exitcode(status))))
+                    # The newline ends any message that the dead task left unfinished.
+                    channel.sendall(
+                        b"\n" + to_line(TaskUpdate(exit_code=os.waitstatus_to_exitcode(status)))
+                    )
 
 
 def main() -> None:
-    # A signal to the whole process group is for the worker to act on.
+    # Ctrl-C reaches the whole process group. Only the worker should act on it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     logging.basicConfig(format="%(message)s")
@@ -120,12 +123,12 @@ def main() -> None:
         for name, found in algorithms.items()
     ]
     with (
-        preload.own_control(socket.socket(fileno=int(sys.argv[1]))) as control,
+        preload.become_fork_servers(socket.socket(fileno=int(sys.argv[1]))) as control,
         suppress(ConnectionError),
     ):
-        control.sendall(line(Catalogue(algorithms=infos)))
+        control.sendall(to_line(InstalledAlgorithms(algorithms=infos)))
         _ForkServer(control, algorithms).run()
-    os._exit(0)  # Unloading the libraries would hold up the worker's own end.
+    os._exit(0)  # Unloading the libraries would delay the worker's exit.
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What passes between a worker, its fork server and its tasks: lines of JSON on socket pairs."""
+"""The messages between a worker, its fork server and its tasks: JSON lines on Unix sockets."""
 
 from pathlib import Path
 
@@ -9,14 +9,14 @@ from plait.api.work import Assignment, Logged, Outcome, Progress
 from plait.policy import Policy
 
 
-class Catalogue(Document):
-    """The fork server's first line, once it has imported everything."""
+class InstalledAlgorithms(Document):
+    """The fork server's first message, once it has imported everything."""
 
     algorithms: list[AlgorithmInfo]
 
 
-class Order(Document):
-    """The first line on a task's socket: its assignment, and what the site adds to it."""
+class TaskSetup(Document):
+    """The worker's message to a new task: its assignment, and the site's settings."""
 
     assignment: Assignment
     site: str
@@ -37,8 +37,8 @@ class Usage(Document):
     bytes_to_coordinator: dict[str, int] = Field(default_factory=dict)
 
 
-class News(Document):
-    """A line from a task. The fork server adds the last, with the process's `exit_code`."""
+class TaskUpdate(Document):
+    """A message from a task to its worker. The fork server sends the last, with `exit_code`."""
 
     progress: Progress | None = None
     usage: Usage | None = None
@@ -47,5 +47,5 @@ class News(Document):
     exit_code: int | None = None
 
 
-def line(message: Document) -> bytes:
+def to_line(message: Document) -> bytes:
     return message.model_dump_json().encode() + b"\n"

@@ -1,7 +1,7 @@
-"""Starts the process that imports the libraries, and turns it into fork servers.
+"""Starts a process that imports the numeric libraries, and then splits it into fork servers.
 
-The two steps are apart, and this module is light, so that a local cluster can begin the importing
-before it knows its sites. They then share the one import.
+These are two steps so that a local cluster can begin the slow imports before it knows its sites,
+and pay for them only once. For the same reason, this module imports only the standard library.
 """
 
 import os
@@ -18,42 +18,42 @@ THREAD_VARIABLES = (
 )
 
 
-def skip_httpx_command() -> None:
-    """Where Rich and Click are installed, httpx loads them for a command of its own."""
+def skip_httpx_cli() -> None:
+    """Keep httpx from importing Rich and Click for its own command line, which takes time."""
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
 
 
-def start(link: socket.socket, only_algorithm: str = "") -> "subprocess.Popen[bytes]":
-    """It takes over `link`. With `only_algorithm` it is ready sooner, for loading nothing else."""
-    with link:
-        arguments = [str(link.fileno()), only_algorithm]
+def start(channel: socket.socket, only_algorithm: str = "") -> "subprocess.Popen[bytes]":
+    """Start the process, which takes over `channel`. `only_algorithm` limits what it imports."""
+    with channel:
+        arguments = [str(channel.fileno()), only_algorithm]
         # -P keeps a file in the current folder from being imported in place of a library.
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "plait_worker.forkserver", *arguments],
-            pass_fds=[link.fileno()],
+            pass_fds=[channel.fileno()],
             stdin=subprocess.DEVNULL,
             # A string's hash, and so a set's order, must be the same in every attempt.
             env=os.environ | dict.fromkeys(THREAD_VARIABLES, "1") | {"PYTHONHASHSEED": "0"},
         )
 
 
-def fork_servers(link: socket.socket, count: int) -> list[socket.socket]:
-    """The sockets of `count` fork servers, from the process at the other end of `link`."""
+def request_fork_servers(channel: socket.socket, count: int) -> list[socket.socket]:
+    """Ask the process on `channel` for `count` fork servers, and return their control sockets."""
     controls = []
-    with link:
+    with channel:
         for more in reversed(range(count)):
             ours, theirs = socket.socketpair()
             controls.append(ours)
             with theirs, suppress(OSError):  # If it has died, its workers find that out.
-                socket.send_fds(link, [bytes([more > 0])], [theirs.fileno()])
+                socket.send_fds(channel, [bytes([more > 0])], [theirs.fileno()])
     return controls
 
 
-def own_control(link: socket.socket) -> socket.socket:
-    """In that process: fork for each socket but the last, and give each process its own."""
-    with link:
+def become_fork_servers(channel: socket.socket) -> socket.socket:
+    """Serve that request, by forking. Returns in each fork server, with its control socket."""
+    with channel:
         while True:
-            more, descriptors, _, _ = socket.recv_fds(link, 1, 1)
+            more, descriptors, _, _ = socket.recv_fds(channel, 1, 1)
             if not descriptors:
                 os._exit(0)
             if not any(more) or os.fork() == 0:

@@ -17,76 +17,78 @@ from plait.api.schemas import AlgorithmInfo
 from plait.api.work import PROTOCOL, Registration
 from plait.errors import PolicyError
 from plait.policy import GUARDED, OPEN, Policy, load_policy
-from plait_worker.link import Link
-from plait_worker.settings import Settings
+from plait_worker.coordinator_client import CoordinatorClient
+from plait_worker.settings import WorkerSettings
 from plait_worker.slots import Slots
 
 log = logging.getLogger(__name__)
 
 
 def serve(
-    settings: Settings,
+    settings: WorkerSettings,
     on_ready: Callable[[], None] | None = None,
     fork_server: socket.socket | None = None,
 ) -> None:
     """Work until SIGTERM or SIGINT, then hand the tasks over. A second signal ends it at once.
 
-    `fork_server` leads to one that has been started already.
+    `fork_server` is the control socket of a fork server that is already running.
     """
     logging.getLogger("httpx").setLevel(logging.WARNING)
     policy = load_policy(settings.policy)
-    # This queue alone may be used from a signal handler. None means "stop".
-    endings: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+    # Reasons to stop: a thread's error, or None. SimpleQueue is safe to use in a signal handler.
+    stops: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: endings.put(None))
-    links: list[Link] = []
+        signal.signal(number, lambda *_: stops.put(None))
+    registered: list[CoordinatorClient] = []
 
     def in_background(work: Callable[[], object]) -> None:
         def run() -> None:
             try:
                 work()
             except BaseException as error:
-                endings.put(error)
+                stops.put(error)
 
         threading.Thread(target=run, name=work.__name__, daemon=True).start()
 
     def start() -> None:
-        link = Link(settings, slots, _registration(settings, policy, slots.catalogue()))
-        in_background(slots.keep_fork_server)
-        link.register()
-        links.append(link)
-        in_background(link.keep_lease)
-        in_background(link.take_assignments)
-        log.info("worker %s serves site %r from %s", link.id, settings.site, settings.data)
+        client = CoordinatorClient(
+            settings, slots, _registration(settings, policy, slots.algorithms())
+        )
+        in_background(slots.supervise_fork_server)
+        client.register()
+        registered.append(client)
+        in_background(client.send_heartbeats)
+        in_background(client.poll_assignments)
+        log.info("worker %s serves site %r from %s", client.id, settings.site, settings.data)
         if on_ready is not None:
             on_ready()
 
     def drain() -> None:
         slots.drain(settings.grace)
-        endings.put(None)
+        stops.put(None)
 
     with closing(Slots(settings, policy, fork_server)) as slots:
         in_background(start)
-        if (error := _next(endings)) is None:
+        if (error := _next_stop(stops)) is None:
             in_background(drain)
-            _next(endings)
-    for link in links:
-        link.leave()
+            _next_stop(stops)
+    for client in registered:
+        client.leave()
     if error is not None:
         raise error
 
 
-def _next(endings: "queue.SimpleQueue[BaseException | None]") -> BaseException | None:
+def _next_stop(stops: "queue.SimpleQueue[BaseException | None]") -> BaseException | None:
     while True:
         try:
             # A signal that lands on another thread is handled only once this one wakes.
-            return endings.get(timeout=0.2)
+            return stops.get(timeout=0.2)
         except queue.Empty:
             continue
 
 
 def _registration(
-    settings: Settings, policy: Policy, algorithms: list[AlgorithmInfo]
+    settings: WorkerSettings, policy: Policy, algorithms: list[AlgorithmInfo]
 ) -> Registration:
     refused = []
     for info in algorithms:

@@ -1,4 +1,4 @@
-"""What a worker is started with."""
+"""A worker's settings."""
 
 import os
 import re
@@ -18,7 +18,7 @@ def cpu_count() -> int:
 
 
 @dataclass(frozen=True)
-class Settings:
+class WorkerSettings:
     """After SIGTERM, tasks have `grace` seconds to finish their step and checkpoint."""
 
     url: str

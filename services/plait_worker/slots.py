@@ -1,4 +1,4 @@
-"""The tasks that a worker runs, kept in step with the list that the coordinator gives."""
+"""The tasks that a worker runs, kept equal to the coordinator's list of assignments."""
 
 import logging
 import socket
@@ -10,10 +10,10 @@ from plait.api.work import Assignment, Outcome, TaskId, TaskReport
 from plait.policy import Policy
 from plait.transport import urls
 from plait_worker.audit import AuditLog
-from plait_worker.child import Child
-from plait_worker.launcher import Launcher
-from plait_worker.messages import Order
-from plait_worker.settings import Settings
+from plait_worker.launcher import ForkServerClient
+from plait_worker.messages import TaskSetup
+from plait_worker.running_task import RunningTask
+from plait_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
@@ -22,31 +22,31 @@ _LOG_CHARACTERS_PER_HEARTBEAT = 100_000
 
 
 class Slots:
-    """Safe from any thread. `news` is set when there is something to report at once."""
+    """Thread-safe. `report_now` is set when the next heartbeat should not wait."""
 
     def __init__(
-        self, settings: Settings, policy: Policy, fork_server: socket.socket | None
+        self, settings: WorkerSettings, policy: Policy, fork_server: socket.socket | None
     ) -> None:
-        self.news = threading.Event()
+        self.report_now = threading.Event()
         self.draining = False
         self._settings, self._policy = settings, policy
         self._audit = AuditLog(settings.site, settings.audit_log)
-        self._launcher = Launcher(fork_server)
-        self._children: dict[TaskId, Child] = {}
+        self._fork_server = ForkServerClient(fork_server)
+        self._tasks: dict[TaskId, RunningTask] = {}
         self._assigned: set[TaskId] = set()
         self._changed = threading.Condition()
         self._closed = False
 
-    def catalogue(self) -> list[AlgorithmInfo]:
-        return self._launcher.catalogue()
+    def algorithms(self) -> list[AlgorithmInfo]:
+        return self._fork_server.algorithms()
 
     def reconcile(self, assignments: list[Assignment], lease: float) -> None:
         """Kill the tasks that are not listed, and start those that are newly listed."""
         with self._changed:
             listed = {assignment.task for assignment in assignments}
-            for task, child in self._children.items():
+            for task, running in self._tasks.items():
                 if task not in listed:
-                    child.kill(Outcome(ending="stopped"))
+                    running.kill(Outcome(ending="stopped"))
             for assignment in assignments:
                 if assignment.task not in self._assigned and not self._closed:
                     self._start(assignment, lease)
@@ -54,48 +54,48 @@ class Slots:
 
     def reports(self) -> list[TaskReport]:
         with self._changed:
-            room = _LOG_CHARACTERS_PER_HEARTBEAT // max(1, len(self._children))
-            return [child.report(room) for child in self._children.values()]
+            share = _LOG_CHARACTERS_PER_HEARTBEAT // max(1, len(self._tasks))
+            return [running.report(share) for running in self._tasks.values()]
 
     def confirm(self, reports: list[TaskReport]) -> None:
-        """The coordinator has these reports, so ended tasks can be forgotten."""
+        """Forget the log lines and ended tasks that the coordinator has now received."""
         with self._changed:
             for report in reports:
-                self._children[report.task].confirm(report)
+                self._tasks[report.task].confirm(report)
                 if report.outcome is not None:
-                    del self._children[report.task]
-            if any(child.outcome for child in self._children.values()):
-                self.news.set()
+                    del self._tasks[report.task]
+            if any(running.outcome for running in self._tasks.values()):
+                self.report_now.set()
             self._changed.notify_all()
 
     def drain(self, grace: float) -> None:
-        """Have every task hand over, and wait until the coordinator knows or `grace` has passed."""
+        """Have every task checkpoint and exit, and wait up to `grace` seconds for that."""
         with self._changed:
             self.draining = True
-            self.news.set()
-            for child in self._children.values():
-                child.hand_over()
-            self._changed.wait_for(lambda: all(c.outcome for c in self._children.values()), grace)
-            self._changed.wait_for(lambda: not self._children, min(grace, 1.0))
+            self.report_now.set()
+            for running in self._tasks.values():
+                running.hand_over()
+            self._changed.wait_for(lambda: all(c.outcome for c in self._tasks.values()), grace)
+            self._changed.wait_for(lambda: not self._tasks, min(grace, 1.0))
 
-    def keep_fork_server(self) -> None:
+    def supervise_fork_server(self) -> None:
         """Start a new fork server whenever it dies, until `close`."""
         while True:
-            ending = self._launcher.wait()
+            ending = self._fork_server.wait()
             with self._changed:
                 if self._closed:
                     return
                 log.warning("%s; starting another", ending)
-                for child in self._children.values():
-                    child.abandon()
-                self._launcher.close()
-                self._launcher = Launcher()
-            self._launcher.catalogue()
+                for running in self._tasks.values():
+                    running.disconnect()
+                self._fork_server.close()
+                self._fork_server = ForkServerClient()
+            self._fork_server.algorithms()
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
-        self._launcher.close()
+        self._fork_server.close()
 
     def _start(self, assignment: Assignment, lease: float) -> None:
         settings = self._settings
@@ -103,7 +103,7 @@ class Slots:
         if settings.redis_url:
             redis_url = urls.redirect(redis_url, settings.redis_url)
         redis_url = urls.trusting(redis_url, settings.ca)
-        order = Order(
+        setup = TaskSetup(
             assignment=assignment.model_copy(update={"redis_url": redis_url}),
             site=settings.site,
             data=Path(settings.data).resolve(),
@@ -116,16 +116,16 @@ class Slots:
         task = assignment.task
         log.info("job %s, attempt %d, rank %d: started", *task, extra=task._asdict())
         self._audit.started(assignment)
-        child = self._children[task] = Child(self._launcher, order, self._note_end)
+        running = self._tasks[task] = RunningTask(self._fork_server, setup, self._on_end)
         if self.draining:
-            child.hand_over()
+            running.hand_over()
 
-    def _note_end(self, child: Child, outcome: Outcome) -> None:
-        self._audit.ended(child.assignment, outcome, child.usage)
-        child.outcome = outcome
+    def _on_end(self, running: RunningTask, outcome: Outcome) -> None:
+        self._audit.ended(running.assignment, outcome, running.usage)
+        running.outcome = outcome
         ending = f"{outcome.ending.replace('_', ' ')}: {outcome.message}"
         message = "job %s, attempt %d, rank %d: %s"
-        log.info(message, *child.id, ending.removesuffix(": "), extra=child.id._asdict())
+        log.info(message, *running.id, ending.removesuffix(": "), extra=running.id._asdict())
         with self._changed:
             self._changed.notify_all()
-        self.news.set()
+        self.report_now.set()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from plait_worker.settings import Settings
+from plait_worker.settings import WorkerSettings
 from tests.support.kubernetes import OVERLAYS, ApiServer, of_kind, render, workloads
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
@@ -42,7 +42,7 @@ def test_the_server_does_refuse_a_typo_and_a_breach_of_the_profile(server, chang
 def test_pods_have_probes_resources_and_time_to_hand_over_and_no_secret_is_shipped(overlay):
     objects = render(overlay)
     assert of_kind(objects, "Secret") == []
-    assert pod_spec(objects, "worker")["terminationGracePeriodSeconds"] > Settings.grace
+    assert pod_spec(objects, "worker")["terminationGracePeriodSeconds"] > WorkerSettings.grace
     for name in workloads(objects):
         [container] = pod_spec(objects, name)["containers"]
         assert container["readinessProbe"]

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from plait.errors import InputError
-from plait_worker.settings import Settings
+from plait_worker.settings import WorkerSettings
 from tests.support.cluster import Cluster, eventually, is_running
 
 
@@ -19,7 +19,7 @@ from tests.support.cluster import Cluster, eventually, is_running
 )
 def test_bad_settings_are_refused_by_name(tmp_path, change, cause):
     with pytest.raises(InputError, match=cause):
-        Settings(
+        WorkerSettings(
             **{"url": "http://127.0.0.1", "token": "t", "site": "a", "data": tmp_path} | change
         )
 

@@ -28,15 +28,19 @@ _MAIN = """
 import json, logging, os, pathlib, sys, threading
 # End with the test run, even if that is killed.
 threading.Thread(target=lambda: os.read(0, 1) or os.killpg(0, 9), daemon=True).start()
-from {package}.settings import Settings
+from {package}.settings import {settings}
 from {package}.{module} import serve
 logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
 given = json.loads(sys.argv[1])
 given["{folder}"] = pathlib.Path(given["{folder}"])
-serve(Settings(**given))
+serve({settings}(**given))
 """
-_COORDINATOR = _MAIN.format(package="plait_coordinator", module="server", folder="state")
-_WORKER = _MAIN.format(package="plait_worker", module="service", folder="data")
+_COORDINATOR = _MAIN.format(
+    package="plait_coordinator", module="server", folder="state", settings="Settings"
+)
+_WORKER = _MAIN.format(
+    package="plait_worker", module="service", folder="data", settings="WorkerSettings"
+)
 
 
 def eventually(look, what="the condition", timeout=60):

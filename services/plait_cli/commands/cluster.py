@@ -1,33 +1,113 @@
-"""The commands that show what a cluster offers."""
+"""The commands for a cluster's workers, algorithms, sites and tokens."""
 
-from plait_cli.options import DEFAULT_URL, AsJson, Ca, Token, Url, connect
-from plait_cli.terminal import show, show_json, table
+import shlex
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from plait_cli.options import DEFAULT_URL, AsJson, Ca, Token, Url, connect, flag, with_client
+from plait_cli.terminal import say, show, show_json, table
+
+if TYPE_CHECKING:
+    from plait.api.client import Client
+
+sites_app = typer.Typer()
+tokens_app = typer.Typer()
+
+SiteName = Annotated[str, typer.Argument(metavar="NAME", help="The site's name.")]
+TokenName = Annotated[str, typer.Argument(metavar="NAME", help="Whose token it is.")]
+RoleChoice = StrEnum("RoleChoice", "admin analyst reader site")
+Role = Annotated[RoleChoice, flag("--role", "What the token may do.")]
+TokenSite = Annotated[str | None, flag("--site", "With --role site, the site.", metavar="NAME")]
 
 
-def workers(
-    as_json: AsJson = False, url: Url = DEFAULT_URL, token: Token = None, ca: Ca = None
-) -> None:
+@with_client
+def workers(client: "Client", as_json: AsJson = False) -> None:
     """List the workers, by site."""
-    with connect(url, token, ca) as client:
-        found = sorted(client.workers(), key=lambda worker: (worker.site, worker.id))
+    found = sorted(client.workers(), key=lambda worker: (worker.site, worker.id))
     if as_json:
-        show_json([worker.model_dump(mode="json") for worker in found])
-        return
-    rows = [
-        (each.site, each.id, each.state, f"{each.busy}/{each.slots}", each.policy, each.host)
-        for each in found
-    ]
-    show(table([("SITE", "ID", "STATE", "BUSY", "POLICY", "HOST"), *rows], "<<<>"))
+        return show_json(found)
+    rows = [(w.site, w.id, w.state, f"{w.busy}/{w.slots}", w.policy, w.host) for w in found]
+    return show(table([("SITE", "ID", "STATE", "BUSY", "POLICY", "HOST"), *rows], "<<<>"))
 
 
-def algorithms(
-    as_json: AsJson = False, url: Url = DEFAULT_URL, token: Token = None, ca: Ca = None
-) -> None:
+@with_client
+def algorithms(client: "Client", as_json: AsJson = False) -> None:
     """List the algorithms that the workers have. --json adds their params."""
-    with connect(url, token, ca) as client:
-        found = client.algorithms()
     if as_json:
-        show_json([algorithm.model_dump(mode="json") for algorithm in found])
+        return show_json(client.algorithms())
+    rows = [(a.name, a.version, ", ".join(a.sites), a.summary) for a in client.algorithms()]
+    return show(table([("NAME", "VERSION", "SITES", "SUMMARY"), *rows]))
+
+
+@sites_app.callback(invoke_without_command=True)
+@with_client
+def sites(client: "Client", as_json: AsJson = False) -> None:
+    """List the sites, or add or remove one."""
+    if as_json:
+        return show_json(client.sites())
+    rows = [(site.name, site.workers, ", ".join(site.tokens)) for site in client.sites()]
+    return show(table([("NAME", "WORKERS", "TOKENS"), *rows], "<>"))
+
+
+@sites_app.command("add")
+def add_site(
+    name: SiteName,
+    as_json: AsJson = False,
+    url: Url = DEFAULT_URL,
+    token: Token = None,
+    ca: Ca = None,
+) -> None:
+    """Enrol a site, and print the one command that it runs."""
+    with connect(url, token, ca) as client:
+        enrolment = client.add_site(name)
+    address = enrolment.url or client.url
+    words = ["plait", "worker", "--url", address, "--site", name, "--data", "."]
+    if ca is not None:
+        words += ["--ca", str(ca.absolute())]
+    # Unlike a flag, a variable does not show in the list of processes.
+    command = f"PLAIT_TOKEN={enrolment.token} {shlex.join(words)}"
+    if as_json:
+        show_json(enrolment.model_dump() | {"url": address, "command": command})
         return
-    rows = [(each.name, each.version, ", ".join(each.sites), each.summary) for each in found]
-    show(table([("NAME", "VERSION", "SITES", "SUMMARY"), *rows]))
+    copy = f", with --ca naming its copy of {ca.name}" if ca else ""
+    say(f"Site {name!r} runs this in its data folder{copy}. The token is shown only now.")
+    show(command)
+    if not address.startswith("https://"):
+        say("This address has no TLS: use it only on a network that you trust.")
+
+
+@sites_app.command("remove")
+@with_client
+def remove_site(client: "Client", name: SiteName) -> None:
+    """Revoke a site's tokens, drop its workers and forget it."""
+    client.remove_site(name)
+    say(f"Site {name!r} is removed.")
+
+
+@tokens_app.callback(invoke_without_command=True)
+@with_client
+def tokens(client: "Client", as_json: AsJson = False) -> None:
+    """List the tokens, or add or revoke one."""
+    if as_json:
+        return show_json(client.tokens())
+    rows = [(t.name, t.role, t.site or "", f"{t.created_at:%Y-%m-%d}") for t in client.tokens()]
+    return show(table([("NAME", "ROLE", "SITE", "MADE"), *rows]))
+
+
+@tokens_app.command("add")
+@with_client
+def add_token(
+    client: "Client", name: TokenName, role: Role = RoleChoice.analyst, site: TokenSite = None
+) -> None:
+    """Make a token and print it. It is shown only now."""
+    show(client.add_token(name, role.value, site).token)
+
+
+@tokens_app.command("revoke")
+@with_client
+def revoke_token(client: "Client", name: TokenName) -> None:
+    """Revoke a token, at once."""
+    client.revoke_token(name)
+    say(f"Token {name!r} is revoked.")

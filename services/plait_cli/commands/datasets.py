@@ -1,4 +1,4 @@
-"""The commands that keep named datasets."""
+"""The commands for registered datasets."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -6,81 +6,63 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from plait.errors import DataError
-from plait_cli.options import DEFAULT_URL, AsJson, Ca, Token, Url, connect, hands_on
+from plait_cli.options import AsJson, with_client
 from plait_cli.terminal import say, show, show_json, table
 
 if TYPE_CHECKING:
+    from plait.api.client import Client
     from plait.api.schemas import Dataset
 
 app = typer.Typer()
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The dataset's name.")]
+File = Annotated[
+    Path,
+    typer.Argument(
+        metavar="FILE", help="A dataset, or a job that has one.", exists=True, dir_okay=False
+    ),
+]
 
 
 @app.callback(invoke_without_command=True)
-def datasets(
-    context: typer.Context,
-    as_json: AsJson = False,
-    url: Url = DEFAULT_URL,
-    token: Token = None,
-    ca: Ca = None,
-) -> None:
+@with_client
+def datasets(client: "Client", as_json: AsJson = False) -> None:
     """List the registered datasets, or add, show or remove one."""
-    if hands_on(context):
-        return
-    with connect(url, token, ca) as client:
-        found = client.datasets()
     if as_json:
-        show_json([dataset.model_dump(mode="json", by_alias=True) for dataset in found])
-        return
-    rows = [(each.name, each.state, ", ".join(_sites(each))) for each in found]
-    show(table([("NAME", "STATE", "SITES"), *rows]))
+        return show_json(client.datasets())
+    rows = [
+        (each.name, each.state, ", ".join(dict.fromkeys(p["site"] for p in each.spec["parts"])))
+        for each in client.datasets()
+    ]
+    return show(table([("NAME", "STATE", "SITES"), *rows]))
 
 
 @app.command()
-def add(
-    name: Name,
-    file: Annotated[
-        Path,
-        typer.Argument(
-            metavar="FILE", help="A dataset, or a job that has one.", exists=True, dir_okay=False
-        ),
-    ],
-    as_json: AsJson = False,
-    url: Url = DEFAULT_URL,
-    token: Token = None,
-    ca: Ca = None,
-) -> None:
+@with_client
+def add(client: "Client", name: Name, file: File, as_json: AsJson = False) -> None:
     """Register a dataset, and show it once the sites have inspected it."""
     from plait_cli.job_file import read_document
     from plait_cli.progress import watch
 
     document = read_document(file)
-    with connect(url, token, ca) as client:
-        dataset = client.put_dataset(name, document.get("dataset", document))
-        say(f"job {dataset.job}")
-        watch(client.job(dataset.job).follow())
-        _describe(client.dataset(name, wait=10), as_json)
+    dataset = client.put_dataset(name, document.get("dataset", document))
+    say(f"job {dataset.job}")
+    watch(client.job(dataset.job).follow())
+    _describe(client.dataset(name, wait=10), as_json)
 
 
 @app.command("show")
-def show_dataset(
-    name: Name, as_json: AsJson = False, url: Url = DEFAULT_URL, token: Token = None, ca: Ca = None
-) -> None:
+@with_client
+def show_dataset(client: "Client", name: Name, as_json: AsJson = False) -> None:
     """Show a dataset's columns and which site holds which part."""
-    with connect(url, token, ca) as client:
-        _describe(client.dataset(name), as_json)
+    _describe(client.dataset(name), as_json)
 
 
 @app.command()
-def remove(name: Name, url: Url = DEFAULT_URL, token: Token = None, ca: Ca = None) -> None:
+@with_client
+def remove(client: "Client", name: Name) -> None:
     """Forget a dataset. Its files stay where they are."""
-    with connect(url, token, ca) as client:
-        client.delete_dataset(name)
-
-
-def _sites(dataset: "Dataset") -> list[str]:
-    return list(dict.fromkeys(part["site"] for part in dataset.spec["parts"]))
+    client.delete_dataset(name)
 
 
 def _describe(dataset: "Dataset", as_json: bool) -> None:

@@ -5,86 +5,65 @@ from enum import StrEnum
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated
 
-from plait_cli.options import DEFAULT_URL, AsJson, Ca, JobId, Token, Url, connect, flag
+from plait_cli.options import AsJson, JobId, flag, with_client
 from plait_cli.terminal import number, plain, show, show_json, table
 
 if TYPE_CHECKING:
+    from plait.api.client import Client
     from plait.api.schemas import Job
 
 
-class State(StrEnum):
-    QUEUED = "queued"
-    RUNNING = "running"
-    RECOVERING = "recovering"
-    SUCCEEDED = "succeeded"
-    FAILED = "failed"
-    CANCELLED = "cancelled"
+StateChoice = StrEnum("StateChoice", "queued running recovering succeeded failed cancelled")
+Only = Annotated[StateChoice | None, flag("--only", "List only the jobs in this state.")]
 
 
+@with_client
 def jobs(
-    only: Annotated[State | None, flag("--only", "List only the jobs in this state.")] = None,
+    client: "Client",
+    only: Only = None,
     limit: Annotated[int, flag("--limit", "List at most this many.", metavar="N", min=1)] = 50,
     as_json: AsJson = False,
-    url: Url = DEFAULT_URL,
-    token: Token = None,
-    ca: Ca = None,
 ) -> None:
     """List jobs, newest first."""
-    with connect(url, token, ca) as client:
-        found = list(islice(client.jobs(state=only.value if only else None), limit))
+    found = list(islice(client.jobs(state=only.value if only else None), limit))
     if as_json:
-        show_json([job.model_dump(mode="json") for job in found])
-        return
-    rows = [
-        (job.id, job.algorithm, job.state, job.step, _local(job.created_at), job.name or "")
-        for job in found
-    ]
-    show(table([("ID", "ALGORITHM", "STATE", "STEP", "SUBMITTED", "NAME"), *rows], "<<<>"))
+        return show_json(found)
+    rows = [(j.id, j.algorithm, j.state, j.step, _local(j.created_at), j.name or "") for j in found]
+    return show(table([("ID", "ALGORITHM", "STATE", "STEP", "SUBMITTED", "NAME"), *rows], "<<<>"))
 
 
-def status(
-    job_id: JobId,
-    as_json: AsJson = False,
-    url: Url = DEFAULT_URL,
-    token: Token = None,
-    ca: Ca = None,
-) -> None:
+@with_client
+def status(client: "Client", job_id: JobId, as_json: AsJson = False) -> None:
     """Show a job's state, its tasks and what has happened to it."""
-    with connect(url, token, ca) as client:
-        handle = client.job(job_id)
-        job = handle.status()
-        if as_json:
-            show_json(job.model_dump(mode="json"))
-            return
-        events = [(_local(event.time), event.message) for event in handle.events()]
+    job = client.job(job_id).status()
+    if as_json:
+        return show_json(job)
+    events = [(_local(event.time), event.message) for event in client.job(job_id).events()]
     tasks = [
-        (task.rank, task.site or "", task.path or "", task.state, task.step, task.worker or "")
-        for task in job.tasks
+        (t.rank, t.site or "", t.path or "", t.state, t.step, t.worker or "") for t in job.tasks
     ]
     heading = ("RANK", "SITE", "PATH", "STATE", "STEP", "WORKER")
-    show("\n\n".join([_summary(job), table([heading, *tasks], "><<<>"), table(events)]))
+    return show("\n\n".join([_summary(job), table([heading, *tasks], "><<<>"), table(events)]))
 
 
+@with_client
 def logs(
+    client: "Client",
     job_id: JobId,
     follow: Annotated[bool, flag("--follow", "Go on until the job ends.", "-f")] = False,
-    url: Url = DEFAULT_URL,
-    token: Token = None,
-    ca: Ca = None,
 ) -> None:
     """Print what a job's tasks have logged."""
-    with connect(url, token, ca) as client:
-        for line in client.job(job_id).logs(follow=follow):
-            origin = plain(f"{_local(line.time)} {line.level:<7} {line.site}/{line.rank}")
-            # Indented, a message's later lines cannot pass for another site's.
-            message = line.message.replace("\n", "\n    ")
-            show(f"{origin}: {message}")
+    for line in client.job(job_id).logs(follow=follow):
+        origin = plain(f"{_local(line.time)} {line.level:<7} {line.site}/{line.rank}")
+        # The indent keeps a message's later lines from looking like another site's entries.
+        message = line.message.replace("\n", "\n    ")
+        show(f"{origin}: {message}")
 
 
-def cancel(job_id: JobId, url: Url = DEFAULT_URL, token: Token = None, ca: Ca = None) -> None:
+@with_client
+def cancel(client: "Client", job_id: JobId) -> None:
     """Stop a job, and print the state that it ends in."""
-    with connect(url, token, ca) as client:
-        show(client.job(job_id).cancel().state)
+    show(client.job(job_id).cancel().state)
 
 
 def _summary(job: "Job") -> str:

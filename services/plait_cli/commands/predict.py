@@ -1,4 +1,4 @@
-"""The command that applies a model to a file. The model is fetched, and the rows stay here."""
+"""The commands that use a fitted model. `predict` downloads it, so the new rows stay here."""
 
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -10,8 +10,8 @@ import typer
 
 from plait.csv_output import to_csv
 from plait.errors import InputError
-from plait_cli.options import DEFAULT_URL, AsJson, Ca, Token, Url, connect, flag
-from plait_cli.terminal import say, show, show_json
+from plait_cli.options import DEFAULT_URL, AsJson, Ca, JobId, Token, Url, connect, flag, with_client
+from plait_cli.terminal import number, say, show, show_json, table
 
 if TYPE_CHECKING:
     from plait.api.client import Client
@@ -27,9 +27,8 @@ _HEADINGS = {
 }
 
 
-class Unknown(StrEnum):
-    ERROR = "error"
-    IGNORE = "ignore"
+UnknownChoice = StrEnum("UnknownChoice", "error ignore")
+Node = Annotated[str, typer.Argument(metavar="NODE", help="The node's id.")]
 
 
 def predict(
@@ -42,8 +41,9 @@ def predict(
         flag("--read", "How to read the file, such as '{separator: tab}'.", metavar="YAML"),
     ] = None,
     unknown: Annotated[
-        Unknown, flag("--unknown", "What to do with a level that the model has not seen.")
-    ] = Unknown.ERROR,
+        UnknownChoice,
+        flag("--unknown", "What to do with a level that the model has not seen."),
+    ] = UnknownChoice.error,
     as_json: AsJson = False,
     url: Url = DEFAULT_URL,
     token: Token = None,
@@ -58,7 +58,9 @@ def predict(
     else:
         with connect(url, token, ca) as client:
             model = models.load_model(_fetch_artifacts(client, job))
-            options = options.over(_inherited(_job_options(client, job), model, file, options))
+            options = options.over(
+                _options_to_reuse(_job_options(client, job), model, file, options)
+            )
     outputs = models.predict(model, file, read=options, unknown=unknown.value)
     if as_json:
         show_json(outputs)
@@ -66,6 +68,31 @@ def predict(
         show(_as_csv(outputs))
     if lacking := next(iter(outputs.values())).count(None):
         say(f"Warning: {lacking:,} row(s) lack a value that the model needs, and have no outputs")
+
+
+@with_client
+def vector(client: "Client", job_id: JobId, node: Node, as_json: AsJson = False) -> None:
+    """Print a node's vector from a finished embedding."""
+    cells = client.job(job_id).vector(node)
+    if as_json:
+        return show_json({"node": node, "vector": cells})
+    return show(" ".join(f"{cell:.9g}" for cell in cells))
+
+
+@with_client
+def neighbors(
+    client: "Client",
+    job_id: JobId,
+    node: Node,
+    k: Annotated[int, flag("--k", "List this many.", "-k", metavar="N", min=1, max=1000)] = 10,
+    as_json: AsJson = False,
+) -> None:
+    """List the nodes nearest to a node in a finished embedding."""
+    nearest = client.job(job_id).neighbors(node, k)
+    if as_json:
+        return show_json(nearest)
+    rows = [(neighbor.node, number(neighbor.similarity, 4)) for neighbor in nearest]
+    return show(table([("NODE", "SIMILARITY"), *rows], "<>"))
 
 
 def _parse_options(text: str | None) -> "ReadOptions":
@@ -102,10 +129,10 @@ def _job_options(client: "Client", id: str) -> "ReadOptions":
     return ReadOptions.model_validate(dataset.get("read") or {})
 
 
-def _inherited(
+def _options_to_reuse(
     fitted: "ReadOptions", model: "Model", file: Path, given: "ReadOptions"
 ) -> "ReadOptions":
-    """The job's markers of missing values, and its names if the file has none that fit."""
+    """The job's missing-value markers, and its column names if the file has none of the model's."""
     from plait.predict import input_columns
     from plait.readers import as_source
     from plait.spec.read import ReadOptions

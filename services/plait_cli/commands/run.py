@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from plait.errors import InputError
-from plait_cli.options import DEFAULT_URL, AsJson, Ca, JobId, Token, Url, connect, flag
+from plait_cli.options import DEFAULT_URL, AsJson, Ca, JobId, Token, Url, connect, flag, with_client
 from plait_cli.terminal import plain, say, show, show_json
 
 if TYPE_CHECKING:
+    from plait.api.client import Client
     from plait.api.handle import JobHandle
 
 Out = Annotated[
@@ -46,50 +47,41 @@ def run(
         raise typer.BadParameter("needs --local: each site sets its own", param_hint="--policy")
     if detach and local:
         raise typer.BadParameter("a --local cluster ends with this command", param_hint="--detach")
-    _prepare(out, detach)
+    _make_folder(out, detach)
 
     from plait_cli.job_file import read_document
 
     document = read_document(job)
     if local:
         with _local_job(document, job.absolute().parent, policy or "open") as handle:
-            _finish(handle, as_json, out)
+            _show_result(handle, as_json, out)
     else:
         with connect(url, token, ca) as client:
-            _see_through(client.submit(document), as_json, out, detach)
+            _wait_or_detach(client.submit(document), as_json, out, detach)
 
 
+@with_client
 def resume(
+    client: "Client",
     job_id: JobId,
     as_json: AsJson = False,
     out: Out = None,
     detach: Detach = False,
-    url: Url = DEFAULT_URL,
-    token: Token = None,
-    ca: Ca = None,
 ) -> None:
     """Go on with a failed or cancelled job from its last checkpoint."""
-    _prepare(out, detach)
-    with connect(url, token, ca) as client:
-        _see_through(client.job(job_id).resume(), as_json, out, detach)
+    _make_folder(out, detach)
+    _wait_or_detach(client.job(job_id).resume(), as_json, out, detach)
 
 
-def result(
-    job_id: JobId,
-    as_json: AsJson = False,
-    out: Out = None,
-    url: Url = DEFAULT_URL,
-    token: Token = None,
-    ca: Ca = None,
-) -> None:
+@with_client
+def result(client: "Client", job_id: JobId, as_json: AsJson = False, out: Out = None) -> None:
     """Print a job's result, once it has ended."""
-    _prepare(out, detach=False)
-    with connect(url, token, ca) as client:
-        _finish(client.job(job_id), as_json, out)
+    _make_folder(out, detach=False)
+    _show_result(client.job(job_id), as_json, out)
 
 
-def _prepare(out: Path | None, detach: bool) -> None:
-    """Make the folder now, so that a bad one does not come to light after hours of work."""
+def _make_folder(out: Path | None, detach: bool) -> None:
+    """Make the folder now, so that a bad one is reported before the job runs for hours."""
     if out is None:
         return
     if detach:
@@ -102,7 +94,7 @@ def _local_job(document: dict[str, Any], folder: Path, policy: str) -> Iterator[
     from plait_cli.local import LocalCluster, sites_for
 
     algorithm = plain(str(document.get("algorithm")))[:200]
-    # Loading takes so much of a small job's time that it begins before the job is checked.
+    # Imports take most of a small job's time, so they start before the job is even validated.
     with LocalCluster(policy=policy, only_algorithm=algorithm) as cluster:
         from plait.api.operands import files_named
         from plait.spec.job import parse_job
@@ -118,19 +110,19 @@ def _local_job(document: dict[str, Any], folder: Path, policy: str) -> Iterator[
         yield cluster.client.submit(spec)
 
 
-def _see_through(handle: "JobHandle", as_json: bool, out: Path | None, detach: bool) -> None:
+def _wait_or_detach(handle: "JobHandle", as_json: bool, out: Path | None, detach: bool) -> None:
     if detach:
         show(json.dumps({"id": handle.id}) if as_json else handle.id)
         return
     try:
         say(f"job {handle.id}")
-        _finish(handle, as_json, out)
+        _show_result(handle, as_json, out)
     except KeyboardInterrupt:
         say(f"The job goes on. See `plait result {handle.id}` or `plait cancel {handle.id}`.")
         raise
 
 
-def _finish(handle: "JobHandle", as_json: bool, out: Path | None) -> None:
+def _show_result(handle: "JobHandle", as_json: bool, out: Path | None) -> None:
     from plait_cli.progress import watch
     from plait_cli.results import render
 
@@ -145,7 +137,7 @@ def _finish(handle: "JobHandle", as_json: bool, out: Path | None) -> None:
     elif sys.stdout.isatty():
         show_json(json.loads(document))
     else:
-        # The very bytes whose SHA-256 is in the manifest.
+        # Exactly the bytes whose SHA-256 is in the manifest.
         sys.stdout.buffer.write(document)
         sys.stdout.buffer.flush()
     if out is not None:

@@ -14,8 +14,9 @@ from plait_cli.logs import LogFormat, LogLevel, start_logging
 from plait_cli.options import DEFAULT_URL, Ca, Url, flag
 from plait_cli.terminal import say, show
 from plait_coordinator.settings import Settings
-from plait_coordinator.settings import admin_token as kept_token
+from plait_coordinator.settings import admin_token as stored_token
 
+TaskUsersChoice = StrEnum("TaskUsersChoice", "auto required off")
 AdminToken = Annotated[
     str | None,
     flag("--admin-token", "By default one is made and kept in the state folder.", metavar="TOKEN"),
@@ -34,12 +35,6 @@ Slots = Annotated[
 ]
 
 
-class TaskUsers(StrEnum):
-    AUTO = "auto"
-    REQUIRED = "required"
-    OFF = "off"
-
-
 def up(
     sites: Annotated[
         list[str] | None,
@@ -56,19 +51,17 @@ def up(
     log_level: Level = LogLevel.INFO,
 ) -> None:
     """Run a whole cluster on this machine, until Ctrl-C."""
-    from plait_cli.local import LocalCluster, Site
+    from plait_cli.local import LocalCluster, LocalSite
     from plait_worker.settings import cpu_count
 
     folders = _folders_by_site(sites or ["local=."])
     cluster = LocalCluster(
-        policy=policy,
-        port=port,
-        state=state,
-        token=admin_token,
-        log_level=log_level,
+        policy=policy, port=port, state=state, token=admin_token, log_level=log_level
     )
     with suppress(KeyboardInterrupt), cluster:
-        cluster.start([Site(name, data, slots or cpu_count()) for name, data in folders.items()])
+        cluster.start(
+            [LocalSite(name, data, slots or cpu_count()) for name, data in folders.items()]
+        )
         say(f"Plait is up at {cluster.url}. Ctrl-C stops it. In another terminal:")
         show(f"export PLAIT_URL={cluster.url} PLAIT_TOKEN={shlex.quote(cluster.token)}")
         cluster.wait()
@@ -101,8 +94,9 @@ def coordinator(
     ] = None,
     ca: Ca = None,
     task_users: Annotated[
-        TaskUsers, flag("--task-users", "Whether each task gets a Redis ACL user.")
-    ] = TaskUsers.AUTO,
+        TaskUsersChoice,
+        flag("--task-users", "Whether each task gets a Redis ACL user."),
+    ] = TaskUsersChoice.auto,
     max_upload: Annotated[
         int, flag("--max-upload", "The largest file or checkpoint.", metavar="MIB", min=1)
     ] = Settings.max_upload,
@@ -169,8 +163,7 @@ def worker(
 ) -> None:
     """Run a worker, which runs tasks on a site's data."""
     from plait_worker.service import serve
-    from plait_worker.settings import Settings as WorkerSettings
-    from plait_worker.settings import cpu_count
+    from plait_worker.settings import WorkerSettings, cpu_count
 
     start_logging(f"worker {site}", log_level, log_format)
     settings = WorkerSettings(
@@ -194,7 +187,7 @@ def token(
     admin_token: AdminToken = None,
 ) -> None:
     """Print the coordinator's admin token."""
-    show(kept_token(state, admin_token, create=False))
+    show(stored_token(state, admin_token, create=False))
 
 
 def _default_audit_log(site: str) -> Path | None:

@@ -1,7 +1,7 @@
-"""A task's way out to the coordinator.
+"""A task's calls to the coordinator: checkpoints, artifacts, inputs and the result.
 
-Files pass through a spool, on disk once they are large. So none is ever whole in memory, one whose
-writer fails is never sent, and a transfer that is cut can be made again.
+Each file passes through a temporary file, which moves to disk once it is large. So a large file is
+never held in memory, a half-written one is never sent, and a broken transfer can be repeated.
 """
 
 import errno
@@ -21,13 +21,13 @@ from plait.api.connection import Connection
 from plait.api.errors import ApiError, UnreachableError
 from plait.api.work import Start
 from plait.errors import PlaitError
-from plait_worker.messages import Order
+from plait_worker.messages import TaskSetup
 from plait_worker.task.reporter import Reporter
 
 log = logging.getLogger(__name__)
 
-_IN_MEMORY = 4 << 20
-_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_MAX_BYTES_IN_MEMORY = 4 << 20
+_DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _INSUFFICIENT_STORAGE = 507
 
 
@@ -36,18 +36,18 @@ class DiskFullError(PlaitError):
 
 
 class WorkerHost:
-    """The `Host` under a worker. It waits for a coordinator that is away, for as long as it is."""
+    """Implements `Host` for a worker's task. While the coordinator is down, calls wait for it."""
 
-    def __init__(self, order: Order, reporter: Reporter) -> None:
+    def __init__(self, setup: TaskSetup, reporter: Reporter) -> None:
         self.stopping = False
-        self._route = order.assignment.task.route
-        self._has_checkpoint = order.assignment.checkpoint_step is not None
+        self._route = setup.assignment.task.route
+        self._has_checkpoint = setup.assignment.checkpoint_step is not None
         self._checkpoint: IO[bytes] | None = None
-        self._lease = order.lease
+        self._lease = setup.lease
         self._reporter = reporter
         self._is_skipping = False
         self._connection = Connection(
-            order.url, order.token, order.ca, patience=math.inf, timeout=max(60, order.lease)
+            setup.url, setup.token, setup.ca, patience=math.inf, timeout=max(60, setup.lease)
         )
 
     def start(self, start: Start) -> None:
@@ -66,21 +66,21 @@ class WorkerHost:
         self._connection.call("PUT", route, body)
 
     def write_result(self, document: bytes) -> None:
-        with self._write("result") as file:
+        with self._upload("result") as file:
             file.write(document)
 
     def write_artifact(self, name: str) -> AbstractContextManager[IO[bytes]]:
-        return self._write(f"artifacts/{quote(name, safe='')}")
+        return self._upload(f"artifacts/{quote(name, safe='')}")
 
     @contextmanager
     def write_checkpoint(self, step: int) -> Iterator[IO[bytes]]:
         """A checkpoint that cannot be delivered is skipped, so that computing goes on.
 
-        It then does not count for any rank, and the one before it stays.
+        The other ranks' files for that step then go unused, and the previous checkpoint stays.
         """
         self._checkpoint = None
         try:
-            with self._write(f"checkpoints/{step}", self._lease * self.stopping) as file:
+            with self._upload(f"checkpoints/{step}", self._lease * self.stopping) as file:
                 yield file
             self._is_skipping = False
         except UnreachableError as error:
@@ -94,47 +94,51 @@ class WorkerHost:
     @contextmanager
     def read_input(self, name: str, job: str | None) -> Iterator[IO[bytes]]:
         query = None if job is None else {"source": job}
-        with self._fetch(f"inputs/{quote(name, safe='')}", query) as file:
+        with self._download(f"inputs/{quote(name, safe='')}", query) as file:
             yield file
 
     @contextmanager
     def _reread_checkpoint(self) -> Iterator[IO[bytes]]:
-        self._checkpoint = self._checkpoint or self._fetch("checkpoint", None)
+        self._checkpoint = self._checkpoint or self._download("checkpoint", None)
         self._checkpoint.seek(0)
         yield self._checkpoint
 
-    def _fetch(self, what: str, query: dict[str, str] | None) -> IO[bytes]:
-        file = _Spool(_IN_MEMORY)
-        with _naming_a_full_spool():
+    def _download(self, what: str, query: dict[str, str] | None) -> IO[bytes]:
+        file = _SpoolFile(_MAX_BYTES_IN_MEMORY)
+        with _explain_full_disk():
             self._connection.download(f"{self._route}/{what}", file, query)
         self._reporter.activity += 1
         return file
 
     @contextmanager
-    def _write(self, what: str, patience: float | None = None) -> Iterator[IO[bytes]]:
-        with _naming_a_full_spool(), _Spool(_IN_MEMORY) as file:
+    def _upload(self, what: str, patience: float | None = None) -> Iterator[IO[bytes]]:
+        with _explain_full_disk(), _SpoolFile(_MAX_BYTES_IN_MEMORY) as file:
             yield file
             self._reporter.uploaded[what.partition("/")[0]] += file.seek(0, os.SEEK_END)
             deadline = time.monotonic() + self._lease
-            while not self._deliver(what, file, patience, is_last=time.monotonic() > deadline):
+            while not self._try_upload(
+                what, file, patience, is_last_try=time.monotonic() > deadline
+            ):
                 time.sleep(self._lease / 10)
 
-    def _deliver(self, what: str, file: IO[bytes], patience: float | None, is_last: bool) -> bool:
+    def _try_upload(
+        self, what: str, file: IO[bytes], patience: float | None, is_last_try: bool
+    ) -> bool:
         self._reporter.activity += 1
         try:
             self._connection.upload(f"{self._route}/{what}", file, patience=patience)
         except ApiError as error:
             if error.status != _INSUFFICIENT_STORAGE:
                 raise
-            if is_last:
+            if is_last_try:
                 raise DiskFullError(f"cannot store {what}: {error}") from None
             return False
         return True
 
 
-class _Spool(tempfile.SpooledTemporaryFile[bytes]):
+class _SpoolFile(tempfile.SpooledTemporaryFile[bytes]):
     def close(self) -> None:
-        """Stay open for sending, though a wrapper such as `io.TextIOWrapper` closes its file."""
+        """Do nothing: wrappers such as `io.TextIOWrapper` call this before the file is sent."""
 
     def __exit__(self, *_: object) -> None:
         super().close()
@@ -143,11 +147,11 @@ class _Spool(tempfile.SpooledTemporaryFile[bytes]):
 
 
 @contextmanager
-def _naming_a_full_spool() -> Iterator[None]:
+def _explain_full_disk() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in _FULL:
+        if error.errno not in _DISK_FULL_ERRNOS:
             raise
         raise DiskFullError(
             f"the worker's disk is full at {tempfile.gettempdir()} ({error.strerror}); "

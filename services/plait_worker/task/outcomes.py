@@ -1,4 +1,4 @@
-"""What the coordinator is told of the exception that ended a task."""
+"""Turns the exception that ended a task into the outcome that the coordinator is told."""
 
 import traceback
 
@@ -12,7 +12,7 @@ _ATTEMPT_IS_OVER = 409
 
 
 def outcome_of(error: BaseException, is_open: bool) -> Outcome:
-    """The text of an error that is not Plait's may quote a cell, and leaves only an open site."""
+    """Another library's error may quote a cell, so its text is sent only if the policy is open."""
     # Code between Plait and the algorithm may have wrapped the error in one of its own.
     for cause in _chain(error):
         match cause:

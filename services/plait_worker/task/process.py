@@ -1,4 +1,4 @@
-"""One task, from its order to its outcome."""
+"""The main function of a task's process: read the setup, run the algorithm, report the outcome."""
 
 import logging
 import signal
@@ -17,18 +17,18 @@ from plait.policy import OPEN, Policy
 from plait.readers import Source, source_of_part
 from plait.readers.paths import is_out_of_memory, out_of_memory
 from plait.task import Algorithm, run_task
-from plait_worker.messages import Order
+from plait_worker.messages import TaskSetup
 from plait_worker.task import environment
 from plait_worker.task.host import WorkerHost
 from plait_worker.task.outcomes import outcome_of
 from plait_worker.task.reporter import LogHandler, PrintedLines, Reporter
 
-# What the libraries import only on first use, which would otherwise be in every task.
+# Libraries import these on first use, which would otherwise happen again in every task.
 _LATE_IMPORTS = ("httpcore", "encodings.idna", "numpy.random")
 
 
 def warm_up(algorithms: Mapping[str, Algorithm]) -> None:
-    """Do once, before any fork, what is slow and starts no thread."""
+    """Do slow preparation once, in the fork server. None of it may start a thread."""
     for module in _LATE_IMPORTS:
         with suppress(ImportError):
             import_module(module)
@@ -40,9 +40,9 @@ def run(channel: socket.socket, algorithms: Mapping[str, Algorithm]) -> None:
     with channel.makefile("rb") as stream:
         if not (first := stream.readline()).endswith(b"\n"):
             return  # The worker has gone.
-    order = Order.model_validate_json(first)
-    is_open = order.policy == OPEN
-    reporter = Reporter(channel, order.assignment.checkpoint_step or 0)
+    setup = TaskSetup.model_validate_json(first)
+    is_open = setup.policy == OPEN
+    reporter = Reporter(channel, setup.assignment.checkpoint_step or 0)
     logging.basicConfig(
         level=logging.INFO,
         format="%(message)s",
@@ -53,7 +53,7 @@ def run(channel: socket.socket, algorithms: Mapping[str, Algorithm]) -> None:
     if is_open:
         sys.stdout = PrintedLines(reporter)
     try:
-        _compute(order, algorithms, reporter)
+        _compute(setup, algorithms, reporter)
         outcome = Outcome(ending="succeeded")
     except BaseException as error:
         outcome = outcome_of(_name_the_data(error, reporter.source), is_open)
@@ -64,19 +64,19 @@ def run(channel: socket.socket, algorithms: Mapping[str, Algorithm]) -> None:
     reporter.finish(outcome)
 
 
-def _compute(order: Order, algorithms: Mapping[str, Algorithm], reporter: Reporter) -> None:
-    work, policy = order.assignment, order.policy
+def _compute(setup: TaskSetup, algorithms: Mapping[str, Algorithm], reporter: Reporter) -> None:
+    work, policy = setup.assignment, setup.policy
     job, attempt, rank = work.task
-    host = WorkerHost(order, reporter)
+    host = WorkerHost(setup, reporter)
     signal.signal(signal.SIGTERM, lambda *_: setattr(host, "stopping", True))
 
     if (algorithm := algorithms.get(work.algorithm)) is None:
         raise InputError(f"the algorithm {work.algorithm!r} is no longer installed")
-    policy.check_algorithm(order.site, algorithm.name, builtin=algorithm.builtin)
+    policy.check_algorithm(setup.site, algorithm.name, builtin=algorithm.builtin)
     environment.limit_threads(work.threads, algorithm)
-    source = reporter.source = source_of_part(work.part, order.data) if work.part else None
+    source = reporter.source = source_of_part(work.part, setup.data) if work.part else None
     if source is not None:
-        policy.check_files(order.site, source.file_names())
+        policy.check_files(setup.site, source.file_names())
     versions = environment.describe(algorithm)
     host.start(Start(fingerprint=source and _fingerprint(source, policy), environment=versions))
 

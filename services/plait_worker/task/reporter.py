@@ -1,4 +1,4 @@
-"""Tells the worker how the task is doing: its progress, its log and at last its outcome."""
+"""Tells the worker how the task is doing: its progress, its log and finally its outcome."""
 
 import io
 import logging
@@ -13,11 +13,11 @@ from collections.abc import Mapping
 from plait.api.work import Logged, Outcome, Progress
 from plait.collective import Group
 from plait.readers import Source
-from plait_worker.messages import News, Usage, line
+from plait_worker.messages import TaskUpdate, Usage, to_line
 
 _PERIOD_SECONDS = 0.1
-# Ranks wait for each other all the time. It is worth telling only when nothing else happens.
-_STILL_SECONDS = 0.5
+# Ranks wait for each other all the time. That is reported only once a task has been idle this long.
+_IDLE_SECONDS = 0.5
 _MAX_LINES, _MAX_LINE_LENGTH, _MAX_METRICS = 10_000, 8000, 200
 
 
@@ -29,7 +29,7 @@ def clean(text: str) -> str:
 
 
 class Reporter:
-    """A thread samples the progress, so `report` costs a step next to nothing."""
+    """A thread samples the progress, so `report` adds almost no time to a step."""
 
     def __init__(self, channel: socket.socket, step: int) -> None:
         self.group: Group | None = None
@@ -42,7 +42,7 @@ class Reporter:
         self._metrics: dict[str, float] = {}
         self._lines = 0
         self._lock = threading.RLock()
-        self._last_activity, self._moved_at = 0, time.monotonic()
+        self._last_activity, self._active_at = 0, time.monotonic()
         threading.Thread(target=self._sample, name="reporter", daemon=True).start()
 
     def report(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -61,16 +61,16 @@ class Reporter:
             )
             self._lines += 1
             self.uploaded["logs"] += len(logged.message.encode())
-            self._send(News(logged=logged))
+            self._send(TaskUpdate(logged=logged))
 
     def finish(self, outcome: Outcome) -> None:
-        self._send(News(progress=self._progress(), usage=self._usage(), outcome=outcome))
+        self._send(TaskUpdate(progress=self._progress(), usage=self._usage(), outcome=outcome))
 
     def _sample(self) -> None:
         while True:
             time.sleep(_PERIOD_SECONDS)
             with self._lock:
-                self._send(News(progress=self._progress(), usage=self._usage()))
+                self._send(TaskUpdate(progress=self._progress(), usage=self._usage()))
 
     def _usage(self) -> Usage | None:
         """What the task has read and sent, if that has changed."""
@@ -87,8 +87,8 @@ class Reporter:
         group, now = self.group, time.monotonic()
         bytes_sent = group.bytes_sent if group else 0
         if (activity := self.activity + bytes_sent) != self._last_activity:
-            self._last_activity, self._moved_at = activity, now
-        is_still = now - self._moved_at >= _STILL_SECONDS
+            self._last_activity, self._active_at = activity, now
+        is_idle = now - self._active_at >= _IDLE_SECONDS
         metrics = list(self._metrics.copy().items())[:_MAX_METRICS]
         return Progress(
             step=self._step,
@@ -97,13 +97,13 @@ class Reporter:
             collective_seconds=group.channels.collective_seconds if group else 0.0,
             tail_lag=max(group.channels.tail_lags.copy().values(), default=0) if group else 0,
             metrics={clean(name): n if math.isfinite(n) else None for name, n in metrics},
-            waiting_for=tuple(group.waiting_for) if group and is_still else (),
+            waiting_for=tuple(group.waiting_for) if group and is_idle else (),
         )
 
-    def _send(self, news: News) -> None:
+    def _send(self, update: TaskUpdate) -> None:
         try:
             with self._lock:
-                self._channel.sendall(line(news))
+                self._channel.sendall(to_line(update))
         except OSError:
             os._exit(1)  # The worker has gone, and nobody else could stop this process.
 
@@ -129,10 +129,10 @@ class PrintedLines(io.TextIOBase):
 
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
-        self._begun = ""
+        self._partial_line = ""
 
     def write(self, text: str) -> int:
-        *lines, self._begun = (self._begun[-_MAX_LINE_LENGTH:] + text).split("\n")
+        *lines, self._partial_line = (self._partial_line[-_MAX_LINE_LENGTH:] + text).split("\n")
         for whole in lines:
             self._reporter.log("INFO", whole)
         return len(text)

@@ -39,7 +39,7 @@ _WARN_AFTER_SECONDS = 10.0
 
 
 class Connection:
-    """A call is retried for `patience` seconds; one try may be silent for `timeout` seconds."""
+    """A failing call is retried for `patience` seconds. Each try has a `timeout` in seconds."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class Connection:
         proxy = _proxy_for(address)
         self._via = f" through the proxy {proxy.url}" if proxy else ""
         try:
-            transport = httpx.HTTPTransport(verify=_trust(address, ca), proxy=proxy)
+            transport = httpx.HTTPTransport(verify=_tls_context(address, ca), proxy=proxy)
         except ImportError:
             raise InputError(
                 f"to reach {self.url}{self._via}, pip install socksio; "
@@ -91,7 +91,7 @@ class Connection:
         content = None if body is None else body.model_dump_json(exclude_unset=True)
         tries = 0
 
-        def once() -> bytes:
+        def attempt() -> bytes:
             nonlocal tries
             tries += 1
             response = self._http.request(
@@ -105,7 +105,7 @@ class Connection:
             return self._accept(response).content
 
         try:
-            return self._retry(once, patience)
+            return self._retry(attempt, patience)
         except ApiError as error:
             if method == "DELETE" and error.status == 404 and tries > 1:
                 return b""  # The try whose reply was lost did the deleting.
@@ -118,18 +118,18 @@ class Connection:
             digest.update(block)
         headers = {"Content-Length": str(file.tell()), DIGEST_HEADER: digest.hexdigest()}
 
-        def once() -> bytes:
+        def attempt() -> bytes:
             response = self._http.put(
                 route, content=_blocks(file), headers=headers, timeout=self.timeout
             )
             return self._accept(response).content
 
-        return self._retry(once, patience)
+        return self._retry(attempt, patience)
 
     def download(self, route: str, file: IO[bytes], query: dict[str, str] | None = None) -> None:
         """GET into a seekable file, check its digest, and leave the file at its start."""
 
-        def once() -> None:
+        def attempt() -> None:
             file.seek(0)
             file.truncate()
             digest = hashlib.sha256()
@@ -141,7 +141,7 @@ class Connection:
                 raise ApiError(f"{route} is damaged: its SHA-256 is not the one stored", 500)
             file.seek(0)
 
-        self._retry(once, None)
+        self._retry(attempt, None)
 
     def _accept(self, response: httpx.Response) -> httpx.Response:
         """Return the coordinator's successful response, and raise for any other."""
@@ -161,12 +161,12 @@ class Connection:
             answer += f", pointing to {response.headers['Location']}"
         raise UnreachableError(f"a proxy or another server answered {answer}")
 
-    def _retry(self, once: Callable[[], Answer], patience: float | None) -> Answer:
+    def _retry(self, attempt: Callable[[], Answer], patience: float | None) -> Answer:
         patience = self.patience if patience is None else patience
         failed_at, pause, has_warned = None, _FIRST_PAUSE, False
         while True:
             try:
-                return once()
+                return attempt()
             except (ApiError, UnreachableError, httpx.TransportError) as error:
                 if isinstance(error, ApiError) and error.status not in _TEMPORARY_STATUSES:
                     raise
@@ -232,9 +232,9 @@ def _matches(address: httpx.URL, entry: str) -> bool:
     return bool(request.proxy_bypass_environment(host, domain))  # type: ignore[attr-defined]
 
 
-def _trust(address: httpx.URL, ca: str | Path | None) -> ssl.SSLContext | bool:
+def _tls_context(address: httpx.URL, ca: str | Path | None) -> ssl.SSLContext | bool:
     if address.scheme == "http":
-        # Loading the usual authorities would cost each task tens of milliseconds. This trusts none.
+        # Plain HTTP needs no authorities, and loading them costs each task tens of milliseconds.
         return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if ca is None:
         return True

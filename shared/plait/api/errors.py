@@ -30,7 +30,7 @@ class UnreachableError(PlaitError, ConnectionError):
 
 
 class WaitTimeoutError(PlaitError, TimeoutError):
-    """What was awaited did not happen in time. A job that was awaited goes on."""
+    """A wait ran out of time. If it was for a job, the job keeps running."""
 
 
 class JobError(PlaitError):

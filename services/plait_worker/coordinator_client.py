@@ -1,4 +1,4 @@
-"""A worker's calls to the coordinator. The worker only ever dials out."""
+"""A worker's calls to the coordinator. The worker never listens for connections."""
 
 import logging
 import secrets
@@ -11,7 +11,7 @@ from plait.api.connection import Connection
 from plait.api.errors import ApiError, UnreachableError
 from plait.api.work import Assignments, Heartbeat, Lease, Registration
 from plait.errors import PlaitError
-from plait_worker.settings import Settings
+from plait_worker.settings import WorkerSettings
 from plait_worker.slots import Slots
 
 log = logging.getLogger(__name__)
@@ -22,29 +22,29 @@ _PROGRESS_SECONDS = 0.2
 _LONGEST_POLL = 20.0
 
 
-class Link:
-    """Calls are repeated for as long as the coordinator is away. Meanwhile the tasks go on."""
+class CoordinatorClient:
+    """Retries each call while the coordinator is down. Meanwhile the tasks keep running."""
 
-    def __init__(self, settings: Settings, slots: Slots, registration: Registration) -> None:
+    def __init__(self, settings: WorkerSettings, slots: Slots, registration: Registration) -> None:
         self.id = f"{settings.site[:64]}-{secrets.token_hex(4)}"
         self._route = f"/v1/workers/{self.id}"
         self._connection = Connection(settings.url, settings.token, settings.ca, patience=1.0)
         self._slots = slots
         self._registration = registration
         self._lease = 0.0
-        self._is_away = self._has_left = False
+        self._is_unreachable = self._has_left = False
 
     def register(self) -> None:
-        self._persist(lambda: self._renew("PUT", self._route, self._registration))
+        self._until_answered(lambda: self._renew("PUT", self._route, self._registration))
 
-    def keep_lease(self) -> NoReturn:
-        """Send heartbeats: a few in each lease, more while tasks run, and at once if one ends."""
+    def send_heartbeats(self) -> NoReturn:
+        """Send five in each lease, more while tasks run, and one as soon as a task ends."""
         while True:
-            self._slots.news.clear()
-            is_busy = self._persist(self._beat)
-            self._slots.news.wait(min(self._lease / 5, _PROGRESS_SECONDS if is_busy else 5.0))
+            self._slots.report_now.clear()
+            is_busy = self._until_answered(self._send_heartbeat)
+            self._slots.report_now.wait(min(self._lease / 5, _PROGRESS_SECONDS if is_busy else 5.0))
 
-    def take_assignments(self) -> NoReturn:
+    def poll_assignments(self) -> NoReturn:
         tag = ""
 
         def poll() -> bytes:
@@ -52,20 +52,20 @@ class Link:
             return self._connection.call("GET", f"{self._route}/assignments", query=query)
 
         while True:
-            assignments = Assignments.model_validate_json(self._persist(poll))
+            assignments = Assignments.model_validate_json(self._until_answered(poll))
             self._slots.reconcile(assignments.items, self._lease)
             if assignments.tag != tag:
                 tag = assignments.tag
-                self._slots.news.set()
+                self._slots.report_now.set()
 
     def leave(self) -> None:
-        """Say goodbye if the coordinator is there. If not, the lease says it."""
+        """Deregister. If the coordinator cannot be reached, the lease simply expires."""
         self._has_left = True
         self._connection.timeout = 2.0
         with suppress(PlaitError):
             self._connection.call("DELETE", self._route, patience=0)
 
-    def _beat(self) -> bool:
+    def _send_heartbeat(self) -> bool:
         beat = Heartbeat(draining=self._slots.draining, tasks=self._slots.reports())
         self._renew("POST", f"{self._route}/heartbeat", beat)
         self._slots.confirm(beat.tasks)
@@ -73,28 +73,28 @@ class Link:
 
     def _renew(self, method: str, route: str, body: Registration | Heartbeat) -> None:
         self._lease = Lease.model_validate_json(self._connection.call(method, route, body)).seconds
-        # A connection that has gone silent must be given up while the lease can still be saved.
+        # Give up on a silent connection early enough to retry before the lease expires.
         self._connection.timeout = max(self._lease / 3, 2.0)
 
-    def _persist(self, call: Callable[[], Answer]) -> Answer:
-        is_known = True
+    def _until_answered(self, call: Callable[[], Answer]) -> Answer:
+        is_registered = True
         while True:
             try:
-                if not is_known and not self._has_left:
+                if not is_registered and not self._has_left:
                     self._renew("PUT", self._route, self._registration)
                 answer = call()
             except (UnreachableError, ApiError) as error:
                 status = error.status if isinstance(error, ApiError) else 503
                 if status == 404 and self._lease:
-                    is_known = False  # The coordinator has given this worker up, or is a new one.
+                    is_registered = False  # The coordinator no longer knows this worker.
                 elif status < 500:
                     raise
-                elif not self._is_away:
-                    self._is_away = True
+                elif not self._is_unreachable:
+                    self._is_unreachable = True
                     log.warning("%s; trying until it answers", error)
                 time.sleep(0.1)
                 continue
-            if self._is_away:
-                self._is_away = False
+            if self._is_unreachable:
+                self._is_unreachable = False
                 log.info("the coordinator answers again")
             return answer
