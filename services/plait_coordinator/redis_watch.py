@@ -7,15 +7,14 @@ Each visit makes Redis's users those of the attempts that run, whatever either s
 import asyncio
 import logging
 from collections.abc import Callable, Collection, Iterable
-from contextlib import ExitStack, closing, suppress
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 from plait.api.work import TaskId
 from plait.errors import PlaitError, TransportError
 from plait.transport import urls
-from plait.transport.access import TaskUsers
-from plait.transport.admin import check_server, delete_group
-from plait.transport.shards import find_shards
+from plait.transport.admin import AclUsers, check_server, delete_group
+from plait.transport.shards import open_shards
 from plait_coordinator.settings import Settings, redis_secret
 from plait_coordinator.store.jobs import StoredJob
 
@@ -36,7 +35,7 @@ class RedisWatch:
         self._may_fall_back = settings.task_users == "auto"
         self._url = urls.trusting(settings.redis_url, settings.ca)
         self._public_url = settings.public_redis_url or settings.redis_url
-        self._users = TaskUsers(redis_secret(settings.state))
+        self._users = AclUsers(redis_secret(settings.state))
         self._live = live
         self._tried: Collection[TaskId] = ()
         self._groups: set[tuple[str, int | None]] = set()
@@ -104,9 +103,7 @@ class RedisWatch:
                 await self._due.wait()
 
     def _visit(self, groups: set[tuple[str, int | None]], tasks: set[TaskId]) -> list[str]:
-        with ExitStack() as stack:
-            found = find_shards(self._url, patience=_PROBE_SECONDS)
-            shards = [stack.enter_context(closing(shard)) for shard in found]
+        with open_shards(self._url, _PROBE_SECONDS) as shards:
             self.shards = [shard.address for shard in shards]
             refusal = self._users.keep(shards, tasks) if self.has_task_users else None
         for job, attempt in groups:

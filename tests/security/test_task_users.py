@@ -4,7 +4,7 @@ import pytest
 import redis
 
 from plait.api.client import Client
-from plait.transport.access import TaskUsers
+from plait.transport.admin import AclUsers
 from plait.transport.keys import Keys, Stream
 from plait.transport.server import LocalRedis
 from plait.transport.shards import find_shards
@@ -28,7 +28,7 @@ def test_a_tasks_user_writes_only_its_own_streams_and_reads_only_those_meant_for
     own = [key(1, None), key(1, 2)]
     addressed = [key(0, 1), key(2, None)]
     foreign = [key(0, 2), key(11, 0), key(0, 11), key(1, None, attempt=11), key(1, 1, "job2")]
-    users = TaskUsers("secret")
+    users = AclUsers("secret")
     with LocalRedis() as server, closing(find_shards(server.url)[0]) as shard:
         assert users.keep([shard], [("job", 1, 1)]) is None
         task = dial(users.url(server.url, ("job", 1, 1)))
@@ -50,7 +50,7 @@ def test_a_tasks_user_writes_only_its_own_streams_and_reads_only_those_meant_for
             assert not may(*command.split()), command
         assert not may("SUBSCRIBE", Keys("job", 1).presence(0, "nonce"))
 
-        assert TaskUsers("another coordinator's").keep([shard], []) is None
+        assert AclUsers("another coordinator's").keep([shard], []) is None
         assert may("EXISTS", own[0])
         users.keep([shard], [])
         with pytest.raises((redis.AuthenticationError, redis.ConnectionError)):

@@ -70,7 +70,7 @@ def in_turns(monkeypatch):
 
     def settled(writer, *arguments, send=StreamWriter.send, **options):
         number = send(writer, *arguments, **options)
-        writer.settle()
+        writer.wait_for_acks()
         return number
 
     for owner, names in {Board: ["look", "post"], Streams: ["append", "fetch", "delete"]}.items():

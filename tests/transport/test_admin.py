@@ -40,7 +40,7 @@ def test_a_replica_is_named_as_one_until_it_is_promoted(server):
 def test_a_server_that_answers_a_ping_and_takes_no_write_is_a_problem(
     server, command, reason, monkeypatch
 ):
-    monkeypatch.setattr(admin, "_PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(admin, "_RETRY_SECONDS", 0.3)
     server.client.execute_command(*command.split())
     assert server.client.ping()
     with pytest.raises(TransportError, match=reason):

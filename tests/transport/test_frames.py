@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 from plait.errors import InputError, TransportError
 from plait.transport import frames
 
-WHOLE = frames.encode_front({"call": 7, "shape": [2, 3], "dtype": "<f4"}, 24) + bytes(range(24))
+WHOLE = frames.encode_preamble({"call": 7, "shape": [2, 3], "dtype": "<f4"}, 24) + bytes(range(24))
 
 
 @given(st.dictionaries(st.text(), st.integers(0, 2**63) | st.text()), st.binary())
 def test_a_frame_decodes_as_it_does_with_stock_msgpack(head, data):
-    entry = frames.encode_front(head, len(data)) + data
+    entry = frames.encode_preamble(head, len(data)) + data
     assert frames.decode(entry) == (head, data)
     assert msgpack.unpackb(entry) == {"v": 1, "size": len(data), "head": head, "data": data}
 
@@ -42,6 +42,6 @@ def test_another_wire_version_is_named():
 def test_a_frame_over_the_limit_is_refused_before_it_is_sent_or_read():
     size = frames.MAX_DATA_BYTES + 1
     with pytest.raises(InputError, match="at most"):
-        frames.encode_front({}, size)
+        frames.encode_preamble({}, size)
     with pytest.raises(TransportError, match="size limit"):
         frames.data_size(WHOLE[:10] + size.to_bytes(4) + WHOLE[14:19], size + 100)

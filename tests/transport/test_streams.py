@@ -16,9 +16,9 @@ from plait.errors import GroupError, RedisFullError, TransportError
 from plait.transport.admin import check_server
 from plait.transport.keys import Keys, Stream
 from plait.transport.reader import StreamReader
+from plait.transport.resp import ConnectionLostError
 from plait.transport.server import LocalRedis, find_server
 from plait.transport.shards import find_shards
-from plait.transport.wire import CutError
 from plait.transport.writer import StreamWriter
 from tests.support.proxy import CuttingProxy
 from tests.support.ranks import outcomes_of, run_ranks
@@ -34,7 +34,7 @@ def server():
 @pytest.fixture
 def channel(server):
     """A writer and a reader of one channel, and the key of rank 0's stream for all."""
-    shards, keys = find_shards(server.url, patience=1), Keys("g", 1, "run")
+    shards, keys = find_shards(server.url, retry_seconds=1), Keys("g", 1, "run")
     writer = StreamWriter(shards, keys, "c", 0, lambda silent: None)
     reader = StreamReader(shards, keys, "c", lambda awaited, silent: None)
     yield writer, reader, keys.key(Stream(0), "c", "0")
@@ -45,7 +45,7 @@ def channel(server):
 def test_an_entry_is_one_stock_msgpack_document_with_the_data_last(server, channel):
     writer, _, key = channel
     writer.send(None, {"chunk": 3}, b"abc", b"def")
-    writer.settle()
+    writer.wait_for_acks()
     [(number, fields)] = server.client.xrange(key)
     assert number == b"1-0"
     assert msgpack.unpackb(fields[b"f"]) == {
@@ -62,7 +62,7 @@ def test_a_reader_sees_a_gap(server, channel):
     writer, reader, key = channel
     for _ in range(2):
         writer.send(None, {})
-    writer.settle()
+    writer.wait_for_acks()
     server.client.xdel(key, "1-0")
     with pytest.raises(TransportError, match="entry 1 from rank 0 is missing"):
         reader.receive([Stream(0)])
@@ -71,11 +71,11 @@ def test_a_reader_sees_a_gap(server, channel):
 def test_a_write_does_not_bring_back_a_stream_that_was_lost(server, channel):
     writer, _, key = channel
     writer.send(None, {})
-    writer.settle()
+    writer.wait_for_acks()
     server.client.delete(key)
     writer.send(None, {})
     with pytest.raises(TransportError, match="lost the group's streams"):
-        writer.settle()
+        writer.wait_for_acks()
     assert not server.client.exists(key)
 
 
@@ -87,7 +87,7 @@ def test_writes_wait_for_a_full_redis_to_make_room(server, channel):
     while server.client.info("errorstats").get("errorstat_OOM", {}).get("count", 0) < 3:
         pass
     server.client.config_set("maxmemory", 0)
-    writer.settle()
+    writer.wait_for_acks()
     assert [frame.head["n"] for _, frame in reader.receive([Stream(0)], count=9)] == [0, 1, 2]
 
 
@@ -201,8 +201,8 @@ def test_no_entry_is_trimmed_before_all_have_taken_it(one_or_two_shards, monkeyp
 
     def take_after_a_cut(reader):
         if next(turns) % 3 == 0:
-            for lane in reader._wires:
-                reader._ask_again(lane, CutError())
+            for lane in reader._connections:
+                reader._resend(lane, ConnectionLostError())
         return take(reader)
 
     def body(group):

@@ -1,6 +1,6 @@
-"""All-reduce: the checks of a call, and the choice of its way.
+"""All-reduce: checks the arguments, and chooses how the data is sent.
 
-A small array rides in the opening and every rank reduces it. A larger one goes in chunks.
+A small array goes with the handshake, and every rank reduces it. A larger one goes in chunks.
 """
 
 import math
@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from plait.collective.calls import Calls, mismatch
-from plait.collective.chunked import Chunked
-from plait.collective.reduction import UFUNCS, Array, Reduction, result_dtype, wire_dtype
+from plait.collective.communicator import Communicator, mismatch
+from plait.collective.reduction import UFUNCS, Array, ChunkPlan, Reduction, result_dtype, wire_dtype
 from plait.errors import InputError
 from plait.transport.values import is_plain_array, memory_of
 
-# With the data in the opening, a rank reads at most about this much.
-_ONE_HOP_BYTES = 128 << 10
+# Arrays go with the handshake if a rank then reads at most this much from the others.
+_INLINE_BYTES = 128 << 10
 
 
 def _check_out(out: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
@@ -25,7 +24,7 @@ def _check_out(out: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None
 
 
 def prepare(x: ArrayLike | None, op: str, out: Array | None, wire: str | None) -> Array | None:
-    """Check the arguments, and give `x` as contiguous memory in this machine's byte order."""
+    """Check the arguments, and return `x` as contiguous memory in this machine's byte order."""
     if op not in UFUNCS:
         raise InputError(f"unknown op {op!r}; use one of {', '.join(UFUNCS)}")
     if wire not in (None, "bfloat16"):
@@ -58,7 +57,7 @@ def prepare(x: ArrayLike | None, op: str, out: Array | None, wire: str | None) -
 
 
 def _working_array(out: Array | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """Where the result is put together: in `out`, if chunks can land in its memory."""
+    """The array that receives the result: `out` itself, if chunks can be read straight into it."""
     is_direct = out is not None and out.flags.c_contiguous and out.dtype.isnative
     return np.asarray(out) if is_direct else np.empty(shape, dtype)
 
@@ -71,7 +70,7 @@ def _deliver(result: Array, out: Array | None) -> Array:
     return out
 
 
-def _agreed(heads: dict[int, dict[str, Any]]) -> tuple[np.dtype[Any], tuple[int, ...]]:
+def _dtype_and_shape(heads: dict[int, dict[str, Any]]) -> tuple[np.dtype[Any], tuple[int, ...]]:
     kinds = {rank: (np.dtype(head["dtype"]), tuple(head["shape"])) for rank, head in heads.items()}
     if len(set(kinds.values())) > 1:
         raise mismatch({r: f"passed {dtype} of shape {s}" for r, (dtype, s) in kinds.items()})
@@ -79,12 +78,12 @@ def _agreed(heads: dict[int, dict[str, Any]]) -> tuple[np.dtype[Any], tuple[int,
 
 
 class AllReduce:
-    """One rank's all-reduces. Calls tend to repeat, so it keeps the last one's chunks."""
+    """One rank's all-reduces. Calls tend to repeat, so it caches the last one's buffers."""
 
-    def __init__(self, calls: Calls) -> None:
+    def __init__(self, calls: Communicator) -> None:
         self._calls = calls
-        self._limit = _ONE_HOP_BYTES // (calls.size - 1) if calls.others else math.inf
-        self._last: tuple[object, Chunked] | None = None
+        self._limit = _INLINE_BYTES // (calls.size - 1) if calls.others else math.inf
+        self._last: tuple[object, ChunkPlan] | None = None
 
     @np.errstate(all="ignore")
     def __call__(
@@ -95,15 +94,15 @@ class AllReduce:
             return self._reduce(x, op, out, wire)
         finally:
             if self._last is not None:
-                self._last[1].forget()
+                self._last[1].release_arrays()
 
-    def _chunked(
-        self, op: str, wire: str | None, dtype: np.dtype[Any], length: int, givers: list[int]
-    ) -> Chunked:
-        kind = (op, wire, dtype, length, givers)
+    def _plan(
+        self, op: str, wire: str | None, dtype: np.dtype[Any], length: int, contributors: list[int]
+    ) -> ChunkPlan:
+        kind = (op, wire, dtype, length, contributors)
         if self._last is None or self._last[0] != kind:
-            reduction = Reduction(op, dtype, wire, givers)
-            self._last = (kind, Chunked(self._calls.pipeline, reduction, length))
+            reduction = Reduction(op, dtype, wire, contributors)
+            self._last = (kind, ChunkPlan(self._calls.pipeline, reduction, length))
         return self._last[1]
 
     def _reduce(
@@ -114,29 +113,29 @@ class AllReduce:
         head = {} if x is None else {"dtype": x.dtype.str, "shape": x.shape}
         if x is not None and x.nbytes <= self._limit:
             inline = x.astype(wire_dtype(x.dtype, wire), copy=False)
-            openings = calls.open(what, head, memory_of(inline))
-        elif x is not None and calls.may_guess:
+            posts = calls.handshake(what, head, memory_of(inline))
+        elif x is not None and calls.is_optimistic:
             result = _working_array(out, x.shape, result_dtype(x.dtype, op))
-            chunked = self._chunked(op, wire, x.dtype, x.size, list(range(calls.size)))
-            stages = chunked.stages(x, result)
-            openings = calls.guess(what, head, chunked.first_owners, chunked.count, stages)
-            if not openings:
+            plan = self._plan(op, wire, x.dtype, x.size, list(range(calls.size)))
+            stages = plan.stages(x, result)
+            posts = calls.run_optimistically(what, head, plan.first_owners, plan.rounds, stages)
+            if not posts:
                 return _deliver(result, out)
         else:
-            openings = calls.open(what, head)
-        if not (givers := [rank for rank, (head, _) in enumerate(openings) if "dtype" in head]):
+            posts = calls.handshake(what, head)
+        if not (contributors := [rank for rank, (head, _) in enumerate(posts) if "dtype" in head]):
             return None
-        dtype, shape = _agreed({rank: openings[rank].head for rank in givers})
+        dtype, shape = _dtype_and_shape({rank: posts[rank].head for rank in contributors})
         if x is None and out is not None:
             _check_out(out, shape, result_dtype(dtype, op))
         result = _working_array(out, shape, result_dtype(dtype, op))
         flat = result.reshape(-1)
         if flat.size * dtype.itemsize <= self._limit:
-            reduction = Reduction(op, dtype, wire, givers)
-            terms = (np.frombuffer(openings[rank].data, reduction.term_dtype) for rank in givers)
+            reduction = Reduction(op, dtype, wire, contributors)
+            terms = (np.frombuffer(posts[rank].data, reduction.term_dtype) for rank in contributors)
             reduction.fold(terms, flat)
         else:
-            chunked = self._chunked(op, wire, dtype, flat.size, givers)
+            plan = self._plan(op, wire, dtype, flat.size, contributors)
             own = np.empty(0, dtype) if x is None else x
-            calls.run(chunked.count, chunked.stages(own, result))
+            calls.run(plan.rounds, plan.stages(own, result))
         return _deliver(result, out)

@@ -1,14 +1,14 @@
 """The streams of a group, by channel.
 
-The collectives, each parameter matrix and each tail have channels and connections of their own, and
-run side by side. They share the group's fate: the first failure in any of them is the group's.
+The collectives, each parameter matrix and each tail have their own channels and connections, so
+they can run side by side. The first failure in any of them fails the whole group.
 """
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from plait.collective.membership import Membership, Watch
+from plait.collective.membership import Membership, WaitMonitor
 from plait.errors import UsageError
 from plait.transport.reader import StreamReader
 from plait.transport.writer import StreamWriter
@@ -20,13 +20,13 @@ class Channels:
     def __init__(self, membership: Membership) -> None:
         self.membership = membership
         self.record: Callable[[str, str, Mapping[str, Any]], None] = lambda *_: None
-        """Keeps a document of some kind and name with the job, if the group is a job's."""
+        """Stores a document, by kind and name, with the job that the group belongs to, if any."""
         self.collective_seconds = 0.0
         self.tail_lags: dict[str, int] = {}
         self._writers: dict[str, StreamWriter] = {}
-        self._watches: list[Watch] = []
+        self._monitors: list[WaitMonitor] = []
         self._resources = ExitStack()
-        self._farewells: list[Callable[[], object]] = []
+        self._before_leaving: list[Callable[[], object]] = []
         self._failure: BaseException | None = None
         self._is_closed = False
 
@@ -36,7 +36,7 @@ class Channels:
 
     @property
     def waiting_for(self) -> list[int]:
-        return sorted({rank for watch in self._watches for rank in watch.waiting_for})
+        return sorted({rank for monitor in self._monitors for rank in monitor.waiting_for})
 
     def writer(self, channel: str) -> StreamWriter:
         """The one writer of this rank's streams on a channel."""
@@ -49,12 +49,12 @@ class Channels:
         return writer
 
     def reader(self, channel: str, writer: StreamWriter | None = None) -> StreamReader:
-        """`writer` is one of the same thread, whose frames the awaited ranks may be waiting for."""
+        """While it waits, it completes the writes of `writer`, which other ranks may need first."""
         watch = self.watch()
 
         def idle(awaited: Collection[int], silent: float) -> None:
             if writer is not None:
-                writer.settle()
+                writer.wait_for_acks()
             watch(awaited, silent)
 
         reader = StreamReader(self.membership.shards, self.membership.keys, channel, idle)
@@ -64,34 +64,34 @@ class Channels:
     def watch(self) -> Callable[[Collection[int], float], None]:
         """A function for one thread to call now and then while it waits for other ranks.
 
-        It takes those ranks and the seconds waited, and raises once waiting is of no more use.
+        It takes those ranks and the seconds waited, and raises if they have gone or timed out.
         """
-        watch = Watch(self.membership)
-        self._watches.append(watch)
+        monitor = WaitMonitor(self.membership)
+        self._monitors.append(monitor)
 
-        def look(awaited: Collection[int], silent: float) -> None:
+        def check_wait(awaited: Collection[int], silent: float) -> None:
             self.check()
-            watch(awaited, silent)
+            monitor(awaited, silent)
 
-        return look
+        return check_wait
 
     def before_leaving(self, callback: Callable[[], object]) -> None:
-        """Callbacks run last first when the rank leaves with no error, while the group works."""
-        self._farewells.append(callback)
+        """Run these, newest first, when the rank leaves without error. The group still works."""
+        self._before_leaving.append(callback)
 
     def on_close(self, callback: Callable[[], object]) -> None:
-        """Callbacks run last first, before the rank leaves."""
+        """Run these, newest first, when the rank leaves for any reason."""
         self._resources.callback(callback)
 
     def check(self) -> None:
-        """Raise if the group is of no more use."""
+        """Raise if the group has failed or is closed."""
         if self._failure is not None:
             raise self._failure
         if self._is_closed:
             raise UsageError(f"group {self.membership.keys.group!r} is closed")
 
     def fail(self, error: BaseException) -> None:
-        """Give up, and let the other ranks know without waiting for `close`."""
+        """Mark the group as failed, and tell the other ranks at once."""
         if self._failure is None:
             interrupted = UsageError("the group was interrupted in the middle of a call")
             self._failure = error if isinstance(error, Exception) else interrupted
@@ -101,8 +101,8 @@ class Channels:
         if self._is_closed:
             return
         try:
-            while self._farewells and not (error or self._failure):
-                self._farewells.pop()()
+            while self._before_leaving and not (error or self._failure):
+                self._before_leaving.pop()()
         except BaseException as raised:
             error = raised
             raise

@@ -1,7 +1,7 @@
-"""Moves values between ranks unchanged: broadcast, all-gather and scatter.
+"""Collectives that move values unchanged: broadcast, all-gather and scatter.
 
-A value becomes a parcel: a description and some bytes, which for an array are its own memory. A
-rank with nothing to send still writes an empty chunk each round, which tells the senders its pace.
+A rank with nothing to send still writes an empty chunk each round, so that the senders know how far
+it has read.
 """
 
 import io
@@ -10,20 +10,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.collective.calls import Calls
-from plait.collective.schedule import EMPTY, Read, Stage, chunk_bytes
+from plait.collective.communicator import Communicator
+from plait.collective.pipeline import EMPTY, Read, Stage, chunk_bytes
 from plait.transport import values
 from plait.transport.keys import Stream
 
 _INLINE_BYTES = 64 << 10
 
 
-class Parcel(NamedTuple):
-    label: dict[str, Any]
+class Payload(NamedTuple):
+    """A value as metadata and bytes. For an array, the bytes are its own memory."""
+
+    meta: dict[str, Any]
     data: memoryview
 
     @classmethod
-    def of(cls, value: Any) -> "Parcel":
+    def of(cls, value: Any) -> "Payload":
         if values.is_plain_array(value):
             data = values.memory_of(np.asarray(value, order="C"))
             return cls({"size": len(data), "dtype": value.dtype.str, "shape": value.shape}, data)
@@ -32,81 +34,81 @@ class Parcel(NamedTuple):
         return cls({"size": sink.tell()}, sink.getbuffer())
 
     @classmethod
-    def blank(cls, label: dict[str, Any]) -> "Parcel":
-        return cls(label, np.empty(label["size"], np.uint8).data)
+    def allocate(cls, meta: dict[str, Any]) -> "Payload":
+        return cls(meta, np.empty(meta["size"], np.uint8).data)
 
-    def copy(self) -> "Parcel":
-        return Parcel(self.label, np.array(self.data).data)
+    def copy(self) -> "Payload":
+        return Payload(self.meta, np.array(self.data).data)
 
     def value(self) -> Any:
-        if "dtype" in self.label:
-            return np.frombuffer(self.data, self.label["dtype"]).reshape(self.label["shape"])
+        if "dtype" in self.meta:
+            return np.frombuffer(self.data, self.meta["dtype"]).reshape(self.meta["shape"])
         return values.load(io.BytesIO(self.data))
 
 
-NOTHING = Parcel({"size": 0}, memoryview(b""))
+NOTHING = Payload({"size": 0}, memoryview(b""))
 
 
 def _move(
-    calls: Calls,
+    calls: Communicator,
     outgoing: dict[int | None, memoryview],
     incoming: dict[Stream, memoryview],
     longest: int,
     size: int,
 ) -> None:
-    def chunk(data: memoryview, turn: int) -> memoryview:
-        return data[turn * size : (turn + 1) * size]
+    def chunk(data: memoryview, round_no: int) -> memoryview:
+        return data[round_no * size : (round_no + 1) * size]
 
-    def give(turn: int) -> None:
+    def send(round_no: int) -> None:
         for reader, data in outgoing.items():
-            calls.pipeline.send(reader, turn, chunk(data, turn))
+            calls.pipeline.send(reader, round_no, chunk(data, round_no))
 
-    def given(turn: int) -> Iterator[Read]:
+    def reads(round_no: int) -> Iterator[Read]:
         for stream, data in incoming.items():
-            yield stream.writer, stream.reader, chunk(data, turn)
+            yield stream.writer, stream.reader, chunk(data, round_no)
 
     def take(_: int) -> None:
         for _stream in incoming:
             calls.pipeline.take()
 
     if longest and calls.others:
-        calls.run(-(-longest // size), [Stage(give), Stage(take, given)])
+        calls.run(-(-longest // size), [Stage(send), Stage(take, reads)])
 
 
-def gather(calls: Calls, what: str, own: Parcel) -> list[Parcel]:
-    """Every rank's parcel. This rank's is a copy, so that all ranks end up alike."""
+def gather(calls: Communicator, what: str, own: Payload) -> list[Payload]:
+    """Every rank's payload. This rank's is a copy, as it is on the other ranks."""
     is_inline = len(own.data) <= _INLINE_BYTES
-    openings = calls.open(what, {"parcel": own.label}, own.data if is_inline else b"")
-    parcels, incoming = [], {}
-    for rank, (head, data) in enumerate(openings):
-        label = head["parcel"]
+    posts = calls.handshake(what, {"parcel": own.meta}, own.data if is_inline else b"")
+    payloads, incoming = [], {}
+    for rank, (head, data) in enumerate(posts):
+        meta = head["parcel"]
         if rank == calls.rank:
-            parcels.append(own.copy())
-        elif label["size"] <= _INLINE_BYTES:
-            parcels.append(Parcel(label, data))
+            payloads.append(own.copy())
+        elif meta["size"] <= _INLINE_BYTES:
+            payloads.append(Payload(meta, data))
             incoming[Stream(rank)] = data[:0]
         else:
-            parcels.append(Parcel.blank(label))
-            incoming[Stream(rank)] = parcels[-1].data
-    large = [len(parcel.data) for parcel in parcels if len(parcel.data) > _INLINE_BYTES]
+            payloads.append(Payload.allocate(meta))
+            incoming[Stream(rank)] = payloads[-1].data
+    large = [len(payload.data) for payload in payloads if len(payload.data) > _INLINE_BYTES]
     if large:
         outgoing = own.data[:0] if is_inline else own.data
         _move(calls, {None: outgoing}, incoming, max(large), chunk_bytes(len(large)))
-    return parcels
+    return payloads
 
 
-def scatter(calls: Calls, root: int, pieces: Sequence[Parcel]) -> Parcel:
-    """This rank's piece. Each goes on the stream for its reader alone, never in the opening."""
+def scatter(calls: Communicator, root: int, pieces: Sequence[Payload]) -> Payload:
+    """This rank's piece. Pieces go on per-reader streams, and never with the handshake."""
     me = calls.rank
-    openings = calls.open(f"scatter(root={root})", {"parcels": [p.label for p in pieces]})
-    labels = openings[root].head["parcels"]
-    mine = pieces[root].copy() if me == root else Parcel.blank(labels[me])
+    posts = calls.handshake(f"scatter(root={root})", {"parcels": [p.meta for p in pieces]})
+    metas = posts[root].head["parcels"]
+    mine = pieces[root].copy() if me == root else Payload.allocate(metas[me])
     incoming = {Stream(other): EMPTY for other in calls.others if other != root}
     outgoing: dict[int | None, memoryview] = {None: EMPTY}
     if me == root:
         outgoing = {other: pieces[other].data for other in calls.others}
     else:
         incoming[Stream(root, me)] = mine.data
-    longest = max((label["size"] for rank, label in enumerate(labels) if rank != root), default=0)
+    longest = max((meta["size"] for rank, meta in enumerate(metas) if rank != root), default=0)
     _move(calls, outgoing, incoming, longest, chunk_bytes(max(len(calls.others), 1)))
     return mine

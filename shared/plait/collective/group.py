@@ -1,4 +1,4 @@
-"""`join` and `Group`: the public face of the collectives."""
+"""`join` and `Group`: the public interface of the collectives."""
 
 import math
 import operator
@@ -6,15 +6,14 @@ import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
-from types import TracebackType
 from typing import Any, Self, TypeVar, overload
 
 from numpy.typing import ArrayLike, NDArray
 
 from plait.collective import all_reduce, exchange
-from plait.collective.calls import Calls
 from plait.collective.channels import Channels
-from plait.collective.exchange import NOTHING, Parcel
+from plait.collective.communicator import Communicator
+from plait.collective.exchange import NOTHING, Payload
 from plait.collective.membership import Membership
 from plait.errors import InputError, MismatchError
 from plait.transport.keys import Keys
@@ -39,8 +38,11 @@ def join(
 ) -> "Group":
     """Join the group `name` on the Redis at `url`, and wait until all `size` ranks have.
 
-    `timeout` bounds, in seconds, each wait in which nothing arrives; None waits for as long as the
-    others live. Groups with different `attempt` numbers share nothing.
+    `timeout` is the most seconds to wait while nothing arrives; None waits for as long as the other
+    ranks are alive. Groups with different `attempt` numbers share nothing.
+
+        with plait.join("redis://127.0.0.1:6379", "run-7", rank=rank, size=2) as group:
+            total = group.all_reduce(np.ones(3))  # [2. 2. 2.] on both ranks
     """
     size = _whole("size", size, 1)
     rank = _whole("rank", rank, 0, size)
@@ -52,7 +54,7 @@ def join(
     with ExitStack() as on_error:
         group = on_error.enter_context(Group(membership))
         try:
-            group._agree_on_pace()
+            group._choose_lag()
         finally:
             membership.forget_hello()
         on_error.pop_all()
@@ -62,7 +64,7 @@ def join(
 class Group:
     """Ranks that talk through Redis streams. All make the same calls in the same order.
 
-    After a `GroupError` the group is of no more use. After a `MismatchError` it still is.
+    After a `GroupError` the group is unusable. After a `MismatchError` it still works.
     """
 
     def __init__(self, membership: Membership) -> None:
@@ -71,11 +73,11 @@ class Group:
         self._lock = threading.Lock()
         writer = self.channels.writer("collective")
         reader = self.channels.reader("collective", writer)
-        self._calls = Calls(self.rank, self.size, writer, reader)
+        self._calls = Communicator(self.rank, self.size, writer, reader)
         self._all_reduce = all_reduce.AllReduce(self._calls)
 
-    def _agree_on_pace(self) -> None:
-        """Move in lock step if Redis is on the machine of every rank."""
+    def _choose_lag(self) -> None:
+        """Use no pipeline lag if Redis is on every rank's machine."""
         is_near = all(shard.is_near() for shard in self.channels.membership.shards)
         if all(self.meet("join", is_near)):
             self._calls.pipeline.lag = 0
@@ -131,8 +133,8 @@ class Group:
     def broadcast(self, x: Any = None, root: int = 0) -> Any:
         """A copy of the root's `x`: an array, or plain values that may hold arrays."""
 
-        def check() -> Parcel:
-            return Parcel.of(x) if self.rank == _whole("root", root, 0, self.size) else NOTHING
+        def check() -> Payload:
+            return Payload.of(x) if self.rank == _whole("root", root, 0, self.size) else NOTHING
 
         what = f"broadcast(root={root})"
         return self._call(check, lambda own: exchange.gather(self._calls, what, own))[root].value()
@@ -142,32 +144,32 @@ class Group:
         return self.meet("all_gather", x)
 
     def meet(self, purpose: str, x: Any = None) -> list[Any]:
-        """An `all_gather` that matches only others with the same `purpose`."""
-        parcels = self._call(
-            lambda: Parcel.of(x), lambda own: exchange.gather(self._calls, purpose, own)
+        """An `all_gather` that raises `MismatchError` unless all ranks give the same `purpose`."""
+        payloads = self._call(
+            lambda: Payload.of(x), lambda own: exchange.gather(self._calls, purpose, own)
         )
-        return [parcel.value() for parcel in parcels]
+        return [payload.value() for payload in payloads]
 
     def scatter(self, pieces: Sequence[Any] | None = None, root: int = 0) -> Any:
-        """This rank's one of the root's `pieces`. No rank is sent another's."""
+        """Returns the root's `pieces[rank]`. No rank is sent another's piece."""
 
-        def check() -> list[Parcel]:
+        def check() -> list[Payload]:
             if self.rank != _whole("root", root, 0, self.size):
                 return []
             if pieces is None or not isinstance(pieces, Collection) or len(pieces) != self.size:
                 raise InputError(f"scatter needs {self.size} pieces at the root, one a rank")
-            return [Parcel.of(piece) for piece in pieces]
+            return [Payload.of(piece) for piece in pieces]
 
         return self._call(check, lambda own: exchange.scatter(self._calls, root, own)).value()
 
     def barrier(self) -> None:
         """Return once every rank has called it."""
-        self._call(lambda: None, lambda _: self._calls.open("barrier", {}))
+        self._call(lambda: None, lambda _: self._calls.handshake("barrier", {}))
 
     def _call(self, check: Callable[[], Checked], run: Callable[[Checked], T]) -> T:
         with self._lock:
             self.channels.check()
-            # A refused call counts too, or this rank's next would pair with the others' last.
+            # A call with bad arguments counts too, so that ranks that get out of step notice.
             self._calls.number += 1
             checked, began = check(), time.perf_counter()
             try:
@@ -187,10 +189,5 @@ class Group:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.channels.close(error)

@@ -1,78 +1,130 @@
-"""Who is still in a group, and why those who are not have gone.
+"""Which ranks are still in a group, and why the others have gone.
 
-A rank that leaves or fails posts a notice that names the rank where the trouble began, so the cause
-travels along a chain of waiting ranks. A notice gives an error's type and never its text, which may
-hold a site's data. A rank that dies is known by its missing presence. The last to go clears up.
+A rank that leaves or fails posts a *status* that names the rank where the trouble began, so the
+first cause passes along a chain of waiting ranks. A status has an error's type but never its text,
+which may hold a site's data. A rank that dies posts nothing, but its `Presence` ends. The last rank
+to leave deletes the group's keys.
 """
 
 import contextlib
 import secrets
+import selectors
+import socket
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
 from plait.collective import rendezvous
-from plait.collective.presence import Presence
 from plait.collective.rendezvous import name_ranks
 from plait.errors import GroupTimeoutError, PeerError, TransportError
 from plait.transport.keys import Keys, Stream
-from plait.transport.shards import PATIENCE_SECONDS, find_shards
+from plait.transport.shards import KEY_TTL_SECONDS, RETRY_SECONDS, Shard, open_shards
 
-_MIN_PATIENCE_SECONDS = 2.0
-# A live rank whose connection was cut subscribes again well within this.
+_MIN_RETRY_SECONDS = 2.0
+# A live rank that lost its connection subscribes again well within this time.
 _DEATH_SECONDS = 2.0
 _MAX_GAP_SECONDS = 1.5
+_REFRESH_SECONDS, _RESUBSCRIBE_SECONDS = KEY_TTL_SECONDS / 60, 0.05
+
+
+class Presence:
+    """Shows that this process is alive by a pub/sub subscription, and renews its keys' expiry.
+
+    The kernel closes the subscription when the process dies. Unlike a heartbeat from a thread, it
+    also lasts while the process is busy and holds the GIL.
+    """
+
+    def __init__(self, shards: Sequence[Shard], channel: str) -> None:
+        self._shards, self._channel = shards, channel
+        subscription = shards[0].call(self._subscribe)
+        self._woken, self._waker = socket.socketpair()
+        self._is_closed = threading.Event()
+        self._thread = threading.Thread(
+            target=self._run, args=(subscription,), name="plait-presence", daemon=True
+        )
+        self._thread.start()
+
+    def _subscribe(self, client: Any) -> Any:
+        pool = client.connection_pool
+        connection = pool.connection_class(**pool.connection_kwargs)
+        try:
+            connection.send_command("SUBSCRIBE", self._channel)
+            connection.read_response()
+        except BaseException:
+            connection.disconnect()
+            raise
+        return connection
+
+    def _run(self, subscription: Any) -> None:
+        self._hold(subscription)
+        while not self._is_closed.wait(_RESUBSCRIBE_SECONDS):
+            with contextlib.suppress(TransportError):
+                self._hold(self._shards[0].call(self._subscribe, 0))
+
+    def _hold(self, subscription: Any) -> None:
+        """Wait until closed or disconnected. Nothing is published, so readable means the latter."""
+        with selectors.DefaultSelector() as selector:
+            selector.register(subscription.socket, selectors.EVENT_READ)
+            selector.register(self._woken, selectors.EVENT_READ)
+            while not selector.select(_REFRESH_SECONDS):
+                with contextlib.suppress(TransportError):  # the next read or write reports it
+                    for shard in self._shards:
+                        shard.refresh()
+        subscription.disconnect()
+
+    def close(self) -> None:
+        self._is_closed.set()
+        with self._waker, self._woken:
+            self._waker.send(b"x")
+            self._thread.join()
 
 
 class Membership:
-    """One rank's place in a group. `watch` is safe from any thread."""
+    """One rank's place in a group. `gone` and `announce` are safe from any thread."""
 
     def __init__(self, url: str, keys: Keys, rank: int, size: int, timeout: float | None) -> None:
         self.rank, self.size, self.timeout = rank, size, timeout
-        patience = min(max(timeout or PATIENCE_SECONDS, _MIN_PATIENCE_SECONDS), PATIENCE_SECONDS)
-        self.shards = find_shards(url, keys.group, patience)
-        self._home = self.shards[0]
+        retry_seconds = min(max(timeout or RETRY_SECONDS, _MIN_RETRY_SECONDS), RETRY_SECONDS)
         self._absent: dict[int, tuple[float, float]] = {}
-        self._notice: dict[str, Any] | None = None
+        self._status: dict[str, Any] | None = None
         self._lock = threading.Lock()
         nonce = secrets.token_hex(8)
         with contextlib.ExitStack() as undo:
-            for shard in self.shards:
-                undo.callback(shard.close)
-            self._presence = Presence(self.shards, keys.presence(rank, nonce))
-            undo.callback(self._presence.close)
-            self._hello = rendezvous.hello_key(self._home, keys, rank)
+            self.shards = undo.enter_context(open_shards(url, retry_seconds, keys.group))
+            self._shard = self.shards[0]
+            undo.callback(Presence(self.shards, keys.presence(rank, nonce)).close)
+            self._hello = rendezvous.hello_key(self._shard, keys, rank)
             try:
-                self._nonces = rendezvous.meet(self._home, keys, rank, size, nonce, timeout)
+                self._nonces = rendezvous.meet(self._shard, keys, rank, size, nonce, timeout)
             except GroupTimeoutError:
                 self.forget_hello()
                 raise
-            # A rank that has not read the hello yet waits for it, so its loss must be noticed.
-            self._home.own(self._hello)
+            # A slower rank may still be waiting for this hello, so notice if Redis loses it.
+            self._shard.track(self._hello)
             self.keys = replace(keys, run=rendezvous.run_id(self._nonces))
-            rendezvous.post(self._home, self._status(rank), {}, create=True)
-            self._home.own(self._status(rank))
+            rendezvous.post(self._shard, self._status_key(rank), {}, create=True)
+            self._shard.track(self._status_key(rank))
             self._release = undo.pop_all()
 
     def forget_hello(self) -> None:
-        self._home.delete(self._hello)
+        self._shard.delete(self._hello)
 
-    def _status(self, rank: int) -> str:
-        return self.keys.key(Stream(rank), "status", self._home.tag)
+    def _status_key(self, rank: int) -> str:
+        return self.keys.key(Stream(rank), "status", self._shard.tag)
 
-    def _notices(self, ranks: list[int]) -> dict[int, dict[str, Any]]:
-        heads = rendezvous.last_heads(self._home, [self._status(rank) for rank in ranks])
+    def _statuses(self, ranks: list[int]) -> dict[int, dict[str, Any]]:
+        heads = rendezvous.last_heads(self._shard, [self._status_key(rank) for rank in ranks])
         return {rank: head for rank, (_, head) in zip(ranks, heads, strict=True) if head}
 
     def _unsubscribed(self, ranks: list[int]) -> list[int]:
         channels = [self.keys.presence(rank, self._nonces[rank]) for rank in ranks]
-        counts = self._home.call(lambda client: client.pubsub_numsub(*channels))
+        counts = self._shard.call(lambda client: client.pubsub_numsub(*channels))
         return [rank for rank, (_, count) in zip(ranks, counts, strict=True) if not count]
 
     def _has_died(self, rank: int, is_absent: bool) -> bool:
-        """Whether an unbroken series of looks has found the rank absent for long enough."""
+        """Whether frequent checks have all found the rank absent, for `_DEATH_SECONDS`."""
         now = time.monotonic()
         with self._lock:
             first, last = self._absent.pop(rank, (now, now))
@@ -83,10 +135,10 @@ class Membership:
             return now - first >= _DEATH_SECONDS
 
     def check_redis(self, silent: float) -> None:
-        """Called while a write waits."""
+        """Called while a write is blocked. Raises if Redis has lost our keys or takes too long."""
         for shard in self.shards:
             shard.check()
-        if self.timeout is not None and silent > max(self.timeout, self._home.patience):
+        if self.timeout is not None and silent > max(self.timeout, self._shard.retry_seconds):
             raise TransportError(f"Redis took no write for {silent:.0f} s")
 
     def gone(self, ranks: Collection[int]) -> dict[int, PeerError]:
@@ -95,13 +147,13 @@ class Membership:
         if not others:
             return {}
         absent = self._unsubscribed(others)
-        notices = self._notices(others)
+        statuses = self._statuses(others)
         for rank in others:
             if self._has_died(rank, rank in absent):
-                notices.setdefault(rank, {"cause": rank, "why": "died"})
-        return {r: PeerError(self.keys.group, n["cause"], n["why"]) for r, n in notices.items()}
+                statuses.setdefault(rank, {"cause": rank, "why": "died"})
+        return {r: PeerError(self.keys.group, n["cause"], n["why"]) for r, n in statuses.items()}
 
-    def _notice_of(self, error: BaseException | None) -> dict[str, Any]:
+    def _status_for(self, error: BaseException | None) -> dict[str, Any]:
         match error:
             case None:
                 return {"cause": self.rank, "why": "left"}
@@ -114,32 +166,32 @@ class Membership:
     def announce(self, error: BaseException | None) -> None:
         """Tell the others, once, that this rank sends no more."""
         with self._lock:
-            if self._notice is not None:
+            if self._status is not None:
                 return
-            self._notice = self._notice_of(error)
-        patience = 0 if isinstance(error, TransportError) else None
+            self._status = self._status_for(error)
+        retry = 0 if isinstance(error, TransportError) else None
         with contextlib.suppress(TransportError):  # they see the presence end instead
-            status = self._status(self.rank)
-            rendezvous.post(self._home, status, self._notice, create=False, patience=patience)
+            key = self._status_key(self.rank)
+            rendezvous.post(self._shard, key, self._status, create=False, retry=retry)
 
     def close(self, error: BaseException | None) -> None:
         self.announce(error)
-        assert self._notice is not None
+        assert self._status is not None
         if isinstance(error, TransportError):
             for shard in self.shards:
-                shard.patience = 0
+                shard.retry_seconds = 0
         # What cannot be deleted now expires, or is deleted by the coordinator.
         with self._release, contextlib.suppress(TransportError):
             others = [rank for rank in range(self.size) if rank != self.rank]
-            notices = self._notices(others)
-            dead = {n["cause"] for n in [self._notice, *notices.values()] if n["why"] == "died"}
-            if all(rank in notices or rank in dead for rank in others):
+            statuses = self._statuses(others)
+            dead = {n["cause"] for n in [self._status, *statuses.values()] if n["why"] == "died"}
+            if all(rank in statuses or rank in dead for rank in others):
                 for shard in self.shards:
                     shard.delete_matching(self.keys.run_pattern())
 
 
-class Watch:
-    """What one reader does while it waits: raise once waiting is of no more use."""
+class WaitMonitor:
+    """Called while one thread waits for other ranks. Raises if they have gone or timed out."""
 
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
@@ -155,11 +207,10 @@ class Watch:
     def __call__(self, awaited: Collection[int], silent: float) -> None:
         membership = self._membership
         self._last = (time.monotonic(), awaited)
-        # A rank's last entries may still have been on their way when its notice was seen, so it
-        # counts as gone only after a further stretch of silence.
-        if silent > self._silent and (
-            errors := [self._gone[r] for r in awaited if r in self._gone]
-        ):
+        # A rank's last entries may still have been on their way when its status was seen, so it
+        # counts as gone only if nothing has arrived by the next call.
+        errors = [self._gone[rank] for rank in awaited if rank in self._gone]
+        if errors and silent > self._silent:
             raise min(errors, key=lambda error: error.why == "left")
         self._silent = silent
         for shard in membership.shards:

@@ -1,13 +1,14 @@
-"""How the ranks of a group find each other, even where an earlier run left its keys behind.
+"""How the ranks of a group find each other, even if an earlier run left its keys behind.
 
-Each rank draws a nonce and posts a hello with its view: the newest nonce that it has seen of every
-rank. It is done when every rank's hello shows the same view as its own. That view holds its fresh
-nonce, so no hello from before it started can pass. The nonces together name the run.
+Each rank draws a random nonce and posts a *hello* with its *view*: the newest nonce it has seen
+from every rank. It is done when all hellos show the same view as its own. That view contains its
+new nonce, so a hello from an earlier run cannot match. The run's id is a hash of all the nonces.
 """
 
 import hashlib
 import time
 from collections.abc import Iterable
+from operator import methodcaller
 from typing import Any
 
 from plait.errors import GroupTimeoutError, MismatchError
@@ -29,34 +30,22 @@ def run_id(nonces: list[str]) -> str:
 
 def last_heads(shard: Shard, keys: list[str]) -> list[tuple[bytes, dict[str, Any]]]:
     """The id and head of the newest entry in each stream; the head is empty where there is none."""
-
-    def read(client: Any) -> list[Any]:
-        batch = client.pipeline(transaction=False)
-        for key in keys:
-            batch.xrevrange(key, count=1)
-        return list(batch.execute())
-
+    replies = shard.batch(lambda batch: [batch.xrevrange(key, count=1) for key in keys])
     return [
         (found[0][0], frames.decode(found[0][1].get(frames.FIELD, b"")).head)
         if found
         else (b"0", {})
-        for found in shard.call(read)
+        for found in replies
     ]
 
 
 def post(
-    shard: Shard, key: str, head: dict[str, Any], *, create: bool, patience: float | None = None
+    shard: Shard, key: str, head: dict[str, Any], *, create: bool, retry: float | None = None
 ) -> None:
-    """Replace the entry of a stream that only ever matters by its newest one."""
-
-    def write(client: Any) -> None:
-        batch = client.pipeline(transaction=False)
-        entry = {frames.FIELD: frames.encode_front(head, 0)}
-        batch.xadd(key, entry, maxlen=1, approximate=False, nomkstream=not create)
-        batch.expire(key, KEY_TTL_SECONDS)
-        batch.execute()
-
-    shard.call(write, patience)
+    """Write to a stream that keeps only its newest entry. `retry` is in seconds."""
+    entry = {frames.FIELD: frames.encode_preamble(head, 0)}
+    options = {"maxlen": 1, "approximate": False, "nomkstream": not create}
+    shard.batch(lambda b: b.xadd(key, entry, **options).expire(key, KEY_TTL_SECONDS), retry)
 
 
 def hello_key(shard: Shard, keys: Keys, rank: int) -> str:
@@ -66,7 +55,7 @@ def hello_key(shard: Shard, keys: Keys, rank: int) -> str:
 def meet(
     shard: Shard, keys: Keys, rank: int, size: int, nonce: str, timeout: float | None
 ) -> list[str]:
-    """Every rank's nonce, once all have come."""
+    """Wait until all ranks have joined, and return their nonces."""
     streams = [hello_key(shard, keys, other) for other in range(size)]
     began = time.monotonic()
     posted: dict[str, Any] = {}
@@ -78,11 +67,11 @@ def meet(
             nonce if other == rank else hello.get("nonce") for other, hello in enumerate(hellos)
         ]
         mine = {"nonce": nonce, "view": view}
-        odd = [other for other, hello in enumerate(hellos) if len(hello.get("view", view)) != size]
-        # A partial view is of use only to show a rank with another size that this hello is fresh.
-        if not posted or not hellos[rank] or (mine != posted and (all(view) or odd)):
+        wrong_size = [r for r, hello in enumerate(hellos) if len(hello.get("view", view)) != size]
+        # Post a partial view only to prove to a rank with another size that this hello is new.
+        if not posted or not hellos[rank] or (mine != posted and (all(view) or wrong_size)):
             post(shard, streams[rank], posted := mine, create=True)
-        for other in odd:
+        for other in wrong_size:
             if nonce in (theirs := hellos[other]["view"]):
                 raise MismatchError(
                     f"rank {rank} joined group {keys.group!r} with size {size}, "
@@ -99,4 +88,4 @@ def meet(
                 absent,
             )
         after = {streams[other]: ids[other] for other in others}
-        shard.call(lambda client, after=after: client.xread(after, block=_BLOCK_MILLISECONDS))  # type: ignore[misc]
+        shard.call(methodcaller("xread", after, block=_BLOCK_MILLISECONDS))

@@ -133,7 +133,7 @@ class Calls:
                 self._heard, self._heard_at, self._looked_at = heard, now, now
             elif now - self._looked_at >= _LOOK_SECONDS:
                 self._looked_at = now
-                self._links.settle()
+                self._links.wait_for_acks()
                 self._watch(ranks, now - self._heard_at)
         return False
 

@@ -17,7 +17,7 @@ from plait.transport import values
 from plait.transport.frames import Frame
 from plait.transport.keys import Stream
 from plait.transport.reader import StreamReader
-from plait.transport.wire import Buffer
+from plait.transport.resp import Buffer
 
 Message = dict[str, Any]
 
@@ -158,7 +158,7 @@ class Links:
                 written = peer.unread.popleft()
                 peer.unread_bytes -= written.cost
                 peer.delivered += written.ends_message
-                self._writer.settle(written.serial)
+                self._writer.wait_for_acks(written.serial)
             self._writer.release(peer.rank, frame.head["read"], lane=peer.rank)
             self._pump(peer)
 
@@ -177,12 +177,12 @@ class Links:
     def _idle(self, *_: object) -> None:
         if self._is_stopped:
             raise _Stopped
-        self.settle()
+        self.wait_for_acks()
 
-    def settle(self) -> None:
+    def wait_for_acks(self) -> None:
         """See that Redis has every write, and repeat any that a cut connection lost."""
         with self._lock:
-            self._writer.settle()
+            self._writer.wait_for_acks()
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -193,7 +193,7 @@ class Links:
     def close(self) -> None:
         """Stop, once no rank needs another message, and empty the streams."""
         self.stop()
-        self._writer.settle()
+        self._writer.wait_for_acks()
         for peer in self._peers.values():
             self._writer.release(peer.rank, peer.written, lane=peer.rank)
         self._writer.trim()

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 import plait.parameters.built_in  # noqa: F401  (registers them)
 from plait.collective import Group
-from plait.collective.calls import mismatch
+from plait.collective.communicator import mismatch
 from plait.errors import InputError, UsageError
 from plait.parameters import arguments, functions
 from plait.parameters.arguments import Rows

@@ -63,7 +63,7 @@ class Consumer:
             if progress != (progress := [(rank, view[rank].puts) for rank in ranks]):
                 began = now
             if now - max(watched, began) >= _TICK_MILLISECONDS / 1000:
-                self._board.settle()
+                self._board.wait_for_acks()
                 self._watch(ranks, now - began)
                 watched = now
             view = self._board.look(block_ms=_TICK_MILLISECONDS)
@@ -113,7 +113,7 @@ class Consumer:
                 feed.receive(fetched)
             yield
         except TransportError:
-            if is_purged(view := self._board.look(patience=0)):
+            if is_purged(view := self._board.look(retry_seconds=0)):
                 check_alive(view, self._settings.name)
             raise
         self._board.post(cursors=self.cursors, claim=0, settle=False)

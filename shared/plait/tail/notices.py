@@ -105,13 +105,13 @@ class Board:
             self.writer.release(None, number)
             self._note(self._rank, self.writer.send(None, {"notice": notice}), notice)
             if settle:
-                self.writer.settle()
+                self.writer.wait_for_acks()
 
-    def settle(self) -> None:
+    def wait_for_acks(self) -> None:
         with self._posting:
-            self.writer.settle()
+            self.writer.wait_for_acks()
 
-    def look(self, *, block_ms: int | None = None, patience: float | None = None) -> View:
+    def look(self, *, block_ms: int | None = None, retry_seconds: float | None = None) -> View:
         """The notices as they are now. With `block_ms`, waits that long for one to change."""
         after = {key: known[0] for key, known in zip(self._keys, self._known, strict=True)}
         del after[self._keys[self._rank]]
@@ -122,9 +122,9 @@ class Board:
                 batch.xread(after, block=block_ms)
             return list(batch.exists(*self._keys).execute())
 
-        *changed, present = self._home.call(read, patience)
+        *changed, present = self._home.call(read, retry_seconds)
         if present < len(self._keys):
-            raise self._home.emptied()
+            raise self._home.streams_lost()
         for key, entries in (changed[0] or ()) if changed else ():
             number, fields = entries[-1]
             notice = Notice.read(fields.get(frames.FIELD, b""))

@@ -82,7 +82,7 @@ class Producer:
         number, stop = self.puts + 1, self._end + chunks_of(update)
         chunks = self._streams.append("puts", update, (number, number), stop)
         view = self._board.look()
-        self._streams.writers["puts"].settle()
+        self._streams.writers["puts"].wait_for_acks()
         if any(notice.is_dead for notice in view):
             self._streams.delete([Span(self._rank, "puts", chunks)])
             check_alive(view, self._name)
@@ -105,7 +105,7 @@ class Producer:
             return
         for run in runs:
             self._merge(run)
-        self._streams.writers["sums"].settle()
+        self._streams.writers["sums"].wait_for_acks()
         self._announce()
         self._take_in(self._board.look())
 

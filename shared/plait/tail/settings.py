@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from plait.collective import Group
-from plait.collective.calls import mismatch
+from plait.collective.communicator import mismatch
 from plait.errors import InputError
 
 

@@ -40,7 +40,7 @@ class Sweeper:
 
     def _sweep(self, *, calls_roll: bool) -> None:
         try:
-            self._board.look(patience=0)
+            self._board.look(retry_seconds=0)
         except TransportError:
             return  # it may pass, and if not, the rank's next call reports it
         member, producer = self._channels.membership, self._producer

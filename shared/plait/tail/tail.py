@@ -166,7 +166,7 @@ class Tail:
         """This rank's figures, after removing what it need no longer keep."""
         producer = self._producer
         with self._using(producer.lock):
-            self._board.settle()
+            self._board.wait_for_acks()
             self._board.look()
             producer.tidy()
             writers = [self._board.writer, *self._streams.writers.values()]

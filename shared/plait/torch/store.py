@@ -50,13 +50,13 @@ class RedisStore(Store):
             batch.execute()
 
         self._shard.call(create)
-        self._shard.own(self._hash)
+        self._shard.track(self._hash)
 
     def _read(self, client: Any, keys: Sequence[str]) -> tuple[list[Any], list[bytes | None]]:
         self.group.channels.check()
         receipt, *found = client.hmget(self._hash, self._receipt, *(_VALUE + key for key in keys))
         if receipt is None:
-            raise self._shard.emptied()
+            raise self._shard.streams_lost()
         return msgpack.unpackb(receipt), found
 
     def _values(self, keys: Sequence[str]) -> list[bytes | None]:

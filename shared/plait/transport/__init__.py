@@ -1,1 +1,1 @@
-"""Frames on Redis streams: their format, their keys, and reading and writing them."""
+"""Messages (frames) on Redis streams: their format, their keys, and reading and writing them."""

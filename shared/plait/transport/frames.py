@@ -1,8 +1,9 @@
-"""The format of a stream entry.
+"""The format of a stream entry, which is called a frame.
 
 An entry has one field, `f`, holding one msgpack map: `{"v": 1, "size": N, "head": {...}, "data":
-N bytes}`. Both lengths are always written as 32 bits and the data comes last, so a writer can
-send an array's memory as it lies, and a reader knows where the data starts after a fixed prefix.
+N bytes}`. Everything before the data is the *preamble*. Both lengths always take 32 bits and the
+data comes last, so a writer can send an array's memory without a copy, and a reader can tell from a
+fixed-size prefix where the data starts.
 """
 
 import struct
@@ -31,8 +32,8 @@ class Frame(NamedTuple):
     data: memoryview
 
 
-def encode_front(head: Mapping[str, Any], size: int) -> bytes:
-    """All of a frame that comes before its `size` bytes of data."""
+def encode_preamble(head: Mapping[str, Any], size: int) -> bytes:
+    """The bytes of a frame that come before its `size` bytes of data."""
     packed: bytes = msgpack.packb(head, buf_size=_SMALL_HEAD_BYTES)
     if size > MAX_DATA_BYTES or len(packed) > MAX_HEAD_BYTES:
         raise InputError(
@@ -73,7 +74,7 @@ def decode_head(middle: bytes, size: int) -> dict[str, Any]:
 
 
 def decode(entry: bytes) -> Frame:
-    """A frame that is already whole in memory."""
+    """Decode a frame that is already in memory."""
     size = data_size(entry[:PREFIX_BYTES], len(entry))
     start = len(entry) - size
     return Frame(decode_head(entry[PREFIX_BYTES:start], size), memoryview(entry)[start:])

@@ -1,10 +1,10 @@
 """The name of every Redis key.
 
-    plait:GROUP:ATTEMPT:WRITER:READER:CHANNEL:{LANE}
+    plait:GROUP:ATTEMPT:WRITER:READER:RUN/CHANNEL:{TAG}
 
-A key has one writer and is meant for one reader or for `all`, so a pattern can confine a rank to
-its own writes and to what it may read. The lane's tag picks the shard. Once the ranks have met,
-the channel starts with their run's id, which keeps them off the keys of an earlier run.
+A stream has one writer and is addressed to one reader or to `all`, so ACL key patterns can limit
+what a rank writes and reads. RUN differs each time the ranks join, so the keys of an earlier run
+are never read. A *lane* is an index into the list of shards, and TAG hashes to that lane's shard.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 
 class Stream(NamedTuple):
-    """One of a channel's streams. With no reader it is meant for all."""
+    """One of a channel's streams. A `reader` of None means all ranks."""
 
     writer: int
     reader: int | None = None

@@ -1,8 +1,8 @@
 """Reads frames from other ranks' streams, each once and in order.
 
-The reader keeps a cursor in each stream and checks that every entry is the next one. Since it
-knows the ids beforehand it can `request` entries well before it needs to `take` them, which keeps
-the link busy while the caller computes. After a cut it asks again from its cursors.
+The reader keeps a cursor in each stream and checks that every entry is the next one. Ids are known
+in advance, so it can `request` entries long before it must `take` them, which keeps the link
+busy while the caller computes. After a lost connection it repeats its requests from the cursors.
 """
 
 from collections import deque
@@ -14,8 +14,8 @@ from plait.errors import TransportError, UsageError
 from plait.transport import frames
 from plait.transport.frames import Frame
 from plait.transport.keys import Keys, Stream
+from plait.transport.resp import BULK, ConnectionLostError, RespConnection, bulk, command
 from plait.transport.shards import Shard
-from plait.transport.wire import BULK, CutError, Wire, bulk, command
 
 _READ_ONE = b"*8" + command(b"XREAD", b"COUNT", b"1", b"BLOCK", b"0", b"STREAMS")[2:] + b"%b" + BULK
 _ONE_ENTRY = b"*1\r\n*2\r\n%b*1\r\n*2\r\n" + BULK + b"*2\r\n" + bulk(frames.FIELD) + b"$%d\r\n%b"
@@ -23,7 +23,7 @@ _ONE_ENTRY = b"*1\r\n*2\r\n%b*1\r\n*2\r\n" + BULK + b"*2\r\n" + bulk(frames.FIEL
 _Name = tuple[int, int | None, int]
 """A `Stream`, or its fields in a plain tuple, which is quicker to make."""
 
-Watch = Callable[[Collection[int], float], None]
+OnIdle = Callable[[Collection[int], float], None]
 """Called while a read waits, with the ranks awaited and the seconds of silence. It may raise."""
 
 
@@ -31,7 +31,7 @@ Watch = Callable[[Collection[int], float], None]
 class _Cursor:
     stream: Stream
     key: bytes
-    word: bytes
+    bulk_key: bytes
     lane: int
     read: int = 0
     requested: int = 0
@@ -41,7 +41,7 @@ class _Cursor:
 class _Request:
     cursor: _Cursor
     command: bytes
-    front: bytes
+    preamble: bytes
     reply: bytes
     into: memoryview
 
@@ -49,9 +49,9 @@ class _Request:
 class StreamReader:
     """One rank's reads on one channel, for one thread at a time."""
 
-    def __init__(self, shards: Sequence[Shard], keys: Keys, channel: str, watch: Watch) -> None:
-        self._shards, self._keys, self._channel, self._watch = shards, keys, channel, watch
-        self._wires: dict[int, Wire] = {}
+    def __init__(self, shards: Sequence[Shard], keys: Keys, channel: str, on_idle: OnIdle) -> None:
+        self._shards, self._keys, self._channel, self._on_idle = shards, keys, channel, on_idle
+        self._connections: dict[int, RespConnection] = {}
         self._cursors: dict[_Name, _Cursor] = {}
         self._requests: deque[_Request] = deque()
         self._unsent: dict[int, list[bytes]] = {}
@@ -64,29 +64,31 @@ class StreamReader:
         if name not in self._cursors:
             key = self._keys.key(Stream(*name), self._channel, self._shards[lane].tag).encode()
             self._cursors[name] = _Cursor(Stream(*name), key, bulk(key), lane)
-            if lane not in self._wires:
-                self._wires[lane] = Wire(self._shards[lane], self._idle)
+            if lane not in self._connections:
+                self._connections[lane] = RespConnection(self._shards[lane], self._idle)
         return self._cursors[name]
 
     def _idle(self, silent: float) -> None:
         self._also_due = [cursor for cursor in self._also_due if not self._has_next(cursor)]
-        self._watch([*self._awaited, *(cursor.stream.writer for cursor in self._also_due)], silent)
+        self._on_idle(
+            [*self._awaited, *(cursor.stream.writer for cursor in self._also_due)], silent
+        )
 
     def _has_next(self, cursor: _Cursor) -> bool:
         id = f"{cursor.read + 1}-0"
         return bool(self._shards[cursor.lane].call(lambda c: c.xrange(cursor.key, id, id)))
 
-    def request(self, stream: _Name, front: bytes, into: memoryview) -> None:
-        """Ask for the stream's next entry, which should be a frame of this front that fills `into`.
+    def request(self, stream: _Name, preamble: bytes, into: memoryview) -> None:
+        """Ask for the stream's next entry, expecting this preamble and data that fills `into`.
 
-        Every byte of the reply but the data is thus known beforehand, and one comparison checks it.
+        All of the reply except the data is then known in advance, so one comparison checks it.
         """
         cursor = self._cursor(stream)
         last, cursor.requested = b"%d" % cursor.requested, cursor.requested + 1
         id = b"%d-0" % cursor.requested
-        read = _READ_ONE % (cursor.word, len(last), last)
-        reply = _ONE_ENTRY % (cursor.word, len(id), id, len(front) + len(into), front)
-        self._requests.append(_Request(cursor, read, front, reply, into))
+        read = _READ_ONE % (cursor.bulk_key, len(last), last)
+        reply = _ONE_ENTRY % (cursor.bulk_key, len(id), id, len(preamble) + len(into), preamble)
+        self._requests.append(_Request(cursor, read, preamble, reply, into))
         self._unsent.setdefault(cursor.lane, []).append(read)
 
     def flush(self) -> None:
@@ -94,64 +96,61 @@ class StreamReader:
         while self._unsent:
             lane, reads = self._unsent.popitem()
             try:
-                self._wires[lane].send([b"".join(reads)])
-            except CutError as cut:
-                self._ask_again(lane, cut)
+                self._connections[lane].send([b"".join(reads)])
+            except ConnectionLostError as lost:
+                self._resend(lane, lost)
 
-    def _ask_again(self, lane: int, cut: CutError) -> None:
-        self._wires[lane].reopen(cut)
+    def _resend(self, lane: int, lost: ConnectionLostError) -> None:
+        self._connections[lane].reopen(lost)
         self._unsent[lane] = [r.command for r in self._requests if r.cursor.lane == lane]
 
     def take(self) -> Frame | None:
-        """Read the entry of the oldest request. If it is not the frame expected, it is returned."""
+        """Read the entry of the oldest request. Returns it only if it is not the expected frame."""
         request = self._requests[0]
         cursor, into = request.cursor, request.into
-        wire, stray = self._wires[cursor.lane], None
+        connection, unexpected = self._connections[cursor.lane], None
         self._awaited = (cursor.stream.writer,)
         while True:
             if self._unsent:
                 self.flush()
             try:
-                if wire.read_after(request.reply, into):
-                    wire.answered()
+                if connection.read_expected(request.reply, into):
+                    connection.reset_backoff()
                     cursor.read += 1
                     break
-                [(_, frame)] = self._reply(wire, [cursor])
-            except CutError as cut:
-                self._ask_again(cursor.lane, cut)
+                [(_, frame)] = self._reply(connection, [cursor])
+            except ConnectionLostError as lost:
+                self._resend(cursor.lane, lost)
                 continue
-            if frames.encode_front(frame.head, len(frame.data)) == request.front:
+            if frames.encode_preamble(frame.head, len(frame.data)) == request.preamble:
                 into[:] = frame.data
             else:
-                stray = frame
+                unexpected = frame
             break
         self._requests.popleft()
-        return stray
+        return unexpected
 
     def take_each(self, count: int) -> list[Frame | None]:
-        """`take` entries that are all due now, one from each of `count` writers.
-
-        They arrive in order, but a wait for one is a wait for all those that Redis lacks.
-        """
+        """`take` one entry from each of `count` writers, reporting every late one to `on_idle`."""
         self._also_due = [request.cursor for request in islice(self._requests, count)]
-        strays = []
+        results = []
         for _ in range(count):
             if self._also_due and self._also_due[0] is self._requests[0].cursor:
                 del self._also_due[0]
-            strays.append(self.take())
-        return strays
+            results.append(self.take())
+        return results
 
     def withdraw(self) -> None:
-        """Take back every request. Redis has no way to do so but to close the connection."""
+        """Cancel every request. The only way to do that in Redis is to close the connection."""
         for lane in {request.cursor.lane for request in self._requests}:
-            self._wires[lane].reopen(CutError("withdrawn"))
+            self._connections[lane].reopen(ConnectionLostError("withdrawn"))
         for cursor in self._cursors.values():
             cursor.requested = cursor.read
         self._requests.clear()
         self._unsent.clear()
 
     def skip(self, stream: Stream) -> None:
-        """Pass over the stream's next entry, whether or not it is there yet."""
+        """Skip the stream's next entry, whether or not it is there yet."""
         cursor = self._cursor(stream)
         cursor.requested = cursor.read = cursor.read + 1
 
@@ -163,7 +162,7 @@ class StreamReader:
         if self._requests or len({cursor.lane for cursor in cursors}) != 1:
             raise UsageError("receive reads one lane, and only when every request is taken")
         self._awaited = [stream.writer for stream in streams]
-        wire = self._wires[cursors[0].lane]
+        connection = self._connections[cursors[0].lane]
         read = command(
             *(b"XREAD", b"COUNT", b"%d" % count),
             *((b"BLOCK", b"0") if wait else ()),
@@ -173,41 +172,43 @@ class StreamReader:
         )
         while True:
             try:
-                wire.send([read])
-                return self._reply(wire, cursors)
-            except CutError as cut:
-                wire.reopen(cut)
+                connection.send([read])
+                return self._reply(connection, cursors)
+            except ConnectionLostError as lost:
+                connection.reopen(lost)
 
-    def _reply(self, wire: Wire, cursors: Sequence[_Cursor]) -> list[tuple[Stream, Frame]]:
+    def _reply(
+        self, connection: RespConnection, cursors: Sequence[_Cursor]
+    ) -> list[tuple[Stream, Frame]]:
         """Read one XREAD reply. Cursors move only once all of it has come."""
         by_key = {cursor.key: cursor for cursor in cursors}
         entries: list[tuple[_Cursor, Frame]] = []
-        for _ in range(wire.count(b"*")):
-            wire.count(b"*")
-            cursor = by_key[wire.string()]
-            for offset in range(wire.count(b"*")):
-                entries.append((cursor, self._entry(wire, cursor, cursor.read + offset + 1)))
-        wire.answered()
+        for _ in range(connection.count(b"*")):
+            connection.count(b"*")
+            cursor = by_key[connection.string()]
+            for offset in range(connection.count(b"*")):
+                entries.append((cursor, self._entry(connection, cursor, cursor.read + offset + 1)))
+        connection.reset_backoff()
         for cursor, _ in entries:
             cursor.read += 1
             cursor.requested = max(cursor.requested, cursor.read)
         return [(cursor.stream, frame) for cursor, frame in entries]
 
     @staticmethod
-    def _entry(wire: Wire, cursor: _Cursor, number: int) -> Frame:
+    def _entry(connection: RespConnection, cursor: _Cursor, number: int) -> Frame:
         writer = cursor.stream.writer
-        wire.count(b"*")
-        if wire.string() != b"%d-0" % number:
+        connection.count(b"*")
+        if connection.string() != b"%d-0" % number:
             raise TransportError(f"entry {number} from rank {writer} is missing in Redis")
-        if wire.count(b"*") != 2 or wire.string() != frames.FIELD:
+        if connection.count(b"*") != 2 or connection.string() != frames.FIELD:
             raise TransportError(f"entry {number} from rank {writer} is not a Plait frame")
-        total = wire.count(b"$")
-        size = frames.data_size(wire.read(min(total, frames.PREFIX_BYTES)), total)
-        head = frames.decode_head(wire.read(total - frames.PREFIX_BYTES - size), size)
+        total = connection.count(b"$")
+        size = frames.data_size(connection.read(min(total, frames.PREFIX_BYTES)), total)
+        head = frames.decode_head(connection.read(total - frames.PREFIX_BYTES - size), size)
         data = memoryview(bytearray(size))
-        wire.read_into(data)
+        connection.read_into(data)
         return Frame(head, data)
 
     def close(self) -> None:
-        for wire in list(self._wires.values()):
-            wire.close()
+        for connection in list(self._connections.values()):
+            connection.close()

@@ -8,10 +8,10 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from plait.errors import TransportError
 
@@ -20,7 +20,7 @@ OLDEST_SUPPORTED = (7, 0)
 OLDEST_USABLE = (6, 2)
 _START_SECONDS = 30.0
 _PORT_TRIES = 5
-# Its stdin is a pipe from the server's owner, which closes however the owner ends.
+# Kills the server when its stdin closes. That is a pipe, which closes when our process ends.
 _WATCHDOG = 'read -r _; kill -9 "$1"; command -p rm -rf "$2"'
 
 
@@ -79,22 +79,14 @@ class LocalRedis:
     def __init__(
         self, *settings: str, server: str | None = None, password: str | None = None
     ) -> None:
-        self._server = server or find_server()
-        self._settings = settings
+        self._server, self._settings = server or find_server(), settings
         self.password = password or secrets.token_hex(16)
-        self._process: subprocess.Popen[bytes] | None = None
-        self._watchdog: subprocess.Popen[bytes] | None = None
-        self._folder: Path | None = None
-        self.port = 0
+        self.port = self.pid = 0
+        self._processes: list[subprocess.Popen[bytes]] = []
 
     @property
     def url(self) -> str:
         return f"redis://:{self.password}@127.0.0.1:{self.port}"
-
-    @property
-    def pid(self) -> int:
-        assert self._process is not None
-        return self._process.pid
 
     def __enter__(self) -> Self:
         self._folder = Path(tempfile.mkdtemp(prefix="plait-redis-"))
@@ -110,37 +102,32 @@ class LocalRedis:
 
     def _start(self) -> str | None:
         """Start the server, and return what went wrong, if anything."""
-        assert self._folder is not None
         config, log = self._folder / "redis.conf", self._folder / "redis.log"
         lines = ["bind 127.0.0.1", f"port {self.port}", 'save ""', f"requirepass {self.password}"]
         config.write_text("\n".join([*lines, *self._settings, ""]))
         with log.open("wb") as output:
-            self._process = subprocess.Popen(
-                [self._server, str(config)],
-                cwd=self._folder,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,  # Ctrl-C reaches the owner, who stops things in order
-            )
-        self._watchdog = subprocess.Popen(
-            ["/bin/sh", "-c", _WATCHDOG, "plait-redis-watchdog", str(self.pid), self._folder],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+            server = self._spawn([self._server, config], subprocess.DEVNULL, output)
+        self.pid = server.pid
+        watchdog = ["/bin/sh", "-c", _WATCHDOG, "plait-redis-watchdog", str(self.pid), self._folder]
+        self._spawn(watchdog, subprocess.PIPE, subprocess.DEVNULL)
         deadline = time.monotonic() + _START_SECONDS
-        while self._process.poll() is None and time.monotonic() < deadline:
+        while server.poll() is None and time.monotonic() < deadline:
             if b"ready to accept connections" in log.read_bytes().lower():
                 return None
             time.sleep(0.003)
         self.kill()
         return f"{self._server} did not start: {log.read_text(errors='replace')[-500:]}"
 
+    def _spawn(self, words: Sequence[Any], stdin: int, output: Any) -> subprocess.Popen[bytes]:
+        # In a session of its own, so that Ctrl-C reaches only us and we can shut down in order.
+        streams = {"stdin": stdin, "stdout": output, "stderr": output}
+        process = subprocess.Popen(words, cwd=self._folder, start_new_session=True, **streams)
+        self._processes.append(process)
+        return process
+
     def kill(self) -> None:
-        for process in filter(None, (self._watchdog, self._process)):
-            with process:
+        while self._processes:
+            with self._processes.pop() as process:
                 process.kill()
 
     def restart(self) -> None:
@@ -151,5 +138,4 @@ class LocalRedis:
 
     def __exit__(self, *_: object) -> None:
         self.kill()
-        if self._folder is not None:
-            shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self._folder, ignore_errors=True)

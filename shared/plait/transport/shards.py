@@ -1,8 +1,8 @@
-"""The servers behind a Redis URL, and how long to bear with them.
+"""The servers behind a Redis URL, and retrying commands on them.
 
-A single server is one shard. On a cluster each primary is a shard with a tag that hashes to it,
-taken from the slot map, so that lanes spread evenly. A shard is reached directly and no redirect is
-followed: a cluster that changes shape ends the attempt, and the next one reads the new map.
+A single server is one shard. On a cluster each primary is a shard, and gets a hash tag that maps to
+one of its slots. Shards are reached directly and redirects are not followed: if the cluster changes
+shape the attempt ends, and the next one reads the new slot map.
 """
 
 import ipaddress
@@ -11,7 +11,8 @@ import socket
 import threading
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, TypeVar
 
 import redis
@@ -22,7 +23,7 @@ from plait.transport.connections import SocketConnection, connection_options
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 10.0
+RETRY_SECONDS = 10.0
 KEY_TTL_SECONDS = 3600
 _FIRST_CONTACT_SECONDS = 2.0
 _NEAR_SECONDS, _NEAR_TRIES = 0.001, 5
@@ -39,15 +40,22 @@ def _is_local(sock: socket.socket) -> bool:
     return sock.family == socket.AF_UNIX or ipaddress.ip_address(sock.getpeername()[0]).is_loopback
 
 
-class Patience:
-    """A bounded series of pauses between tries."""
+def _time_ping(connection: Any) -> float:
+    began = time.perf_counter()
+    connection.send_command("PING")
+    connection.read_response()
+    return time.perf_counter() - began
+
+
+class Backoff:
+    """Growing pauses between retries, for up to `seconds` in all."""
 
     def __init__(self, seconds: float) -> None:
         self._deadline = time.monotonic() + seconds
         self._pause = 0.0
 
     def wait(self) -> bool:
-        """Pause before another try, or say that there is none left."""
+        """Pause before another try. Returns False once the time is up."""
         if time.monotonic() >= self._deadline:
             return False
         time.sleep(self._pause)
@@ -56,101 +64,92 @@ class Patience:
 
 
 class Shard:
-    """One Redis server, and the streams that this process has made on it."""
+    """One Redis server, and the keys that this process has created on it."""
 
-    def __init__(self, options: dict[str, Any], patience: float, tag: str = "0") -> None:
+    def __init__(self, options: dict[str, Any], retry_seconds: float, tag: str = "0") -> None:
         self.tag = tag
-        self.patience = patience
+        self.retry_seconds = retry_seconds
         host, port = options.get("host", "localhost"), options.get("port", 6379)
         self.address: str = options.get("path") or f"{host}:{port}"
         self._pool = redis.ConnectionPool(**options)
         self._client = redis.Redis(connection_pool=self._pool)
-        self._own_keys: set[str] = set()
+        self._tracked: set[str] = set()
         self._lock = threading.Lock()
 
-    def call(self, commands: Callable[[Any], T], patience: float | None = None) -> T:
-        """Run commands that are safe to repeat on a redis-py client, through brief trouble."""
-        tries = Patience(self.patience if patience is None else patience)
+    def call(self, commands: Callable[[Any], T], retry_seconds: float | None = None) -> T:
+        """Call `commands` with a redis-py client, retrying while Redis is unreachable or full."""
+        backoff = Backoff(self.retry_seconds if retry_seconds is None else retry_seconds)
         while True:
             try:
                 return commands(self._client)
             except redis.exceptions.OutOfMemoryError as error:
-                if not tries.wait():
+                if not backoff.wait():
                     raise self.full() from error
             except (redis.AuthenticationError, redis.ResponseError) as error:
                 raise self.refused(str(error)) from error
             except (redis.RedisError, OSError) as error:
-                if not tries.wait():
+                if not backoff.wait():
                     raise self.unreachable(error) from error
 
+    def batch(
+        self, queue: Callable[[Any], object], retry_seconds: float | None = None
+    ) -> list[Any]:
+        """Like `call`, for the commands that `queue` adds to a pipeline. Returns their replies."""
+
+        def run(client: Any) -> list[Any]:
+            queue(pipeline := client.pipeline(transaction=False))
+            return list(pipeline.execute())
+
+        return self.call(run, retry_seconds)
+
     def connect(self) -> SocketConnection:
-        """A connection of the caller's own, authenticated and with TLS if the URL asks for it."""
-
-        def dial(_: object) -> SocketConnection:
-            connection: SocketConnection
-            connection = self._pool.connection_class(**self._pool.connection_kwargs)
-            connection.connect()  # type: ignore[no-untyped-call]
-            return connection
-
-        return self.call(dial)
+        """A new, logged-in connection outside the pool. The caller closes it."""
+        connection: SocketConnection = self._pool.connection_class(**self._pool.connection_kwargs)
+        self.call(lambda _: connection.connect())  # type: ignore[no-untyped-call]
+        return connection
 
     def is_near(self) -> bool:
-        """Whether the server is on this machine. A tunnel's near end is too, but answers slowly."""
-
-        def ping(connection: Any) -> float:
-            began = time.perf_counter()
-            connection.send_command("PING")
-            connection.read_response()
-            return time.perf_counter() - began
+        """Whether the server is on this machine. A tunnel also looks local, but answers slowly."""
 
         def probe(_: object) -> bool:
             connection: Any = self._pool.get_connection()
             try:
-                pings = (ping(connection) for _ in range(_NEAR_TRIES))
+                pings = (_time_ping(connection) for _ in range(_NEAR_TRIES))
                 return _is_local(connection.socket) and any(took < _NEAR_SECONDS for took in pings)
             finally:
                 self._pool.release(connection)
 
         return self.call(probe)
 
-    def own(self, key: str) -> None:
+    def track(self, key: str) -> None:
+        """Include a key that this process created in `check` and `refresh`."""
         with self._lock:
-            self._own_keys.add(key)
+            self._tracked.add(key)
 
     def delete(self, key: str) -> None:
         with self._lock:
-            self._own_keys.discard(key)
+            self._tracked.discard(key)
         self.call(lambda client: client.unlink(key))
 
-    def _owned(self) -> list[str]:
+    def _tracked_keys(self) -> list[str]:
         with self._lock:
-            return list(self._own_keys)
+            return list(self._tracked)
 
     def check(self) -> None:
-        """Raise if a stream of ours is gone. A reader that is blocked on it would never learn."""
-        while (keys := self._owned()) and self.call(lambda c: c.exists(*keys)) < len(keys):
-            if set(keys) <= set(self._owned()):
-                raise self.emptied()
+        """Raise if a tracked key is gone. Redis does not tell a reader that is blocked on it."""
+        while (keys := self._tracked_keys()) and self.call(lambda c: c.exists(*keys)) < len(keys):
+            if set(keys) <= set(self._tracked_keys()):
+                raise self.streams_lost()
 
     def refresh(self) -> None:
-        """Put off the expiry of our streams, which writing to them does not do."""
-
-        def expire(client: Any) -> None:
-            batch = client.pipeline(transaction=False)
-            for key in self._owned():
-                batch.expire(key, KEY_TTL_SECONDS)
-            batch.execute()
-
-        self.call(expire)
+        """Renew the expiry of the tracked keys. Writing to a key does not."""
+        self.batch(
+            lambda batch: [batch.expire(key, KEY_TTL_SECONDS) for key in self._tracked_keys()]
+        )
 
     def delete_matching(self, pattern: str) -> None:
-        def delete(client: Any) -> None:
-            batch = client.pipeline(transaction=False)
-            for key in client.scan_iter(match=pattern, count=2000):
-                batch.unlink(key)
-            batch.execute()
-
-        self.call(delete)
+        keys = self.call(lambda client: list(client.scan_iter(match=pattern, count=2000)))
+        self.batch(lambda batch: [batch.unlink(key) for key in keys])
 
     def unreachable(self, error: BaseException) -> TransportError:
         return TransportError(f"cannot reach Redis at {self.address}: {error}")
@@ -159,7 +158,7 @@ class Shard:
         hint = next((f" ({why})" for sign, why in _EXPLANATIONS.items() if sign in reason), "")
         return TransportError(f"Redis at {self.address} refused a command: {reason}{hint}")
 
-    def emptied(self) -> TransportError:
+    def streams_lost(self) -> TransportError:
         return TransportError(
             f"Redis at {self.address} lost the group's streams: "
             "it was restarted or flushed, or it evicts keys"
@@ -167,7 +166,7 @@ class Shard:
 
     def full(self) -> RedisFullError:
         return RedisFullError(
-            f"Redis at {self.address} is full and stayed so for {self.patience:g} s; "
+            f"Redis at {self.address} is full and stayed so for {self.retry_seconds:g} s; "
             "raise its maxmemory or run fewer jobs at once"
         )
 
@@ -187,12 +186,12 @@ def _tag_within(spans: list[range]) -> str:
     return next(tag for tag in tags if any(key_slot(tag.encode()) in span for span in spans))
 
 
-def find_shards(url: str, group: str = "", patience: float = PATIENCE_SECONDS) -> list[Shard]:
-    """The shards in lane order. Each group starts at a shard of its own, to spread small calls."""
-    options = connection_options(url, patience)
-    seed = Shard(options, patience)
+def find_shards(url: str, group: str = "", retry_seconds: float = RETRY_SECONDS) -> list[Shard]:
+    """The shards in lane order. The first depends on `group`, to spread groups' small messages."""
+    options = connection_options(url, retry_seconds)
+    seed = Shard(options, retry_seconds)
     try:
-        slots = seed.call(_slot_map, min(patience, _FIRST_CONTACT_SECONDS))
+        slots = seed.call(_slot_map, min(retry_seconds, _FIRST_CONTACT_SECONDS))
     except BaseException:
         seed.close()
         raise
@@ -207,8 +206,17 @@ def find_shards(url: str, group: str = "", patience: float = PATIENCE_SECONDS) -
         )
         spans.setdefault(address, []).append(range(first, last + 1))
     shards = [
-        Shard(options | {"host": host, "port": port}, patience, _tag_within(owned))
+        Shard(options | {"host": host, "port": port}, retry_seconds, _tag_within(owned))
         for (host, port), owned in spans.items()
     ]
     start = zlib.crc32(group.encode()) % len(shards)
     return shards[start:] + shards[:start]
+
+
+@contextmanager
+def open_shards(url: str, retry_seconds: float, group: str = "") -> Iterator[list[Shard]]:
+    """`find_shards`, closing them afterwards."""
+    with ExitStack() as stack:
+        yield [
+            stack.enter_context(closing(shard)) for shard in find_shards(url, group, retry_seconds)
+        ]

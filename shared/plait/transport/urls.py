@@ -1,4 +1,4 @@
-"""Redis URLs: who logs in, and whom TLS trusts. A URL is a secret, so no message repeats one."""
+"""Editing Redis URLs: the login and the trusted CA. A URL is a secret, so no error quotes one."""
 
 from pathlib import Path
 from urllib.parse import parse_qsl, quote, urlencode, urlsplit
@@ -7,26 +7,26 @@ from plait.errors import InputError
 
 USER_PREFIX = "plait-task."
 
-# The options of redis-py by which a client proves who it is.
-_PERSONAL = ("username", "password", "ssl_certfile", "ssl_keyfile", "ssl_password")
+# redis-py's URL options that hold credentials.
+_CREDENTIALS = ("username", "password", "ssl_certfile", "ssl_keyfile", "ssl_password")
 
 
 def check_url(url: str, what: str = "the Redis URL") -> None:
-    """Refuse a URL that would be misread, since part of its password could then pass for a host."""
+    """Refuse a malformed URL, in which part of the password could be taken for the host."""
     if not url.startswith(("redis://", "rediss://", "unix://")):
         raise InputError(f"{what} must have a scheme, as in redis://127.0.0.1:6379 or rediss://")
     try:
         parts = urlsplit(url)
-        is_sound = parts.port != 0 and not parts.fragment
+        is_valid = parts.port != 0 and not parts.fragment
     except ValueError:
-        is_sound = False
-    if not is_sound or (parts.scheme != "unix" and "@" in parts.path):
+        is_valid = False
+    if not is_valid or (parts.scheme != "unix" and "@" in parts.path):
         raise InputError(f"{what} is not valid; percent-encode any / ? # [ ] in its password")
 
 
 def anonymous(url: str) -> str:
     """The URL without any credential."""
-    return _rebuild(url, "", [pair for pair in _options(url) if pair[0] not in _PERSONAL])
+    return _rebuild(url, "", [pair for pair in _options(url) if pair[0] not in _CREDENTIALS])
 
 
 def as_user(url: str, user: str, password: str) -> str:
@@ -36,15 +36,15 @@ def as_user(url: str, user: str, password: str) -> str:
 
 
 def redirect(assigned: str, own: str) -> str:
-    """A worker's `own` way to Redis, under the task's user if `assigned` has one."""
+    """A worker's `own` URL for Redis, with the task's login if `assigned` has one."""
     login = _login(assigned)
     if not login.startswith(USER_PREFIX):
         return own
-    return _rebuild(own, login, [pair for pair in _options(own) if pair[0] not in _PERSONAL[:2]])
+    return _rebuild(own, login, [pair for pair in _options(own) if pair[0] not in _CREDENTIALS[:2]])
 
 
 def trusting(url: str, ca: str | Path | None) -> str:
-    """The URL with `ca` as its private authority, if it uses TLS."""
+    """The URL set to trust the certificate authority in the file `ca`, if it uses TLS."""
     if ca is None or not url.startswith("rediss://"):
         return url
     options = dict(_options(url)) | {"ssl_ca_certs": str(Path(ca).absolute())}

@@ -1,8 +1,8 @@
-"""Nested values as bytes, for messages and checkpoints, with no pickle.
+"""Serialises nested values for messages and checkpoints, without pickle.
 
-A value is written as its length, a msgpack outline, and then the memory of each array in the order
-in which the outline names them. Arrays are never copied on the way out. What comes back has the
-same types, so that code goes on the same way after a restore as it would have without one.
+The format is an 8-byte length, a msgpack *outline* of the value in which each array is only a dtype
+and a shape, and then the arrays' memory in that order. Arrays are written without a copy. A loaded
+value has the types of the original, so code behaves the same after a restore.
 """
 
 import math
@@ -38,7 +38,7 @@ def memory_of(array: NDArray[Any]) -> memoryview:
 
 
 def is_plain_array(value: Any) -> bool:
-    """Whether a dtype's name, a shape and the memory say all there is to say about `value`."""
+    """Whether `value` is an array that its dtype, shape and bytes describe in full."""
     return (
         isinstance(value, np.ndarray)
         and value.dtype.kind in "biufcSUmM"
@@ -52,7 +52,7 @@ def _outline(value: Any, arrays: list[NDArray[Any]]) -> bytes:
 
     def convert(item: Any) -> Any:
         if is_plain_array(item):
-            # Products round differently in the two layouts, so the layout is part of the value.
+            # Matrix products round differently in C and Fortran order, so the order is kept.
             is_fortran = item.flags.f_contiguous and not item.flags.c_contiguous
             arrays.append(np.asarray(item.T if is_fortran else item))
             kind = _Kind.FORTRAN_ARRAY if is_fortran else _Kind.ARRAY

@@ -1,22 +1,23 @@
 """Writes frames to a rank's own streams, each exactly once.
 
 Entries are numbered from 1 in each stream, and the number is the entry's id. Writes are sent at
-once and their replies read later; after a cut, those without a reply are sent again, and Redis
-turns down the ones that it already has. Only a stream's first entry may create it, so a write to a
-stream that was flushed or evicted fails instead of starting a new one.
+once, and Redis's replies (acks) are read later. After a lost connection the unacked writes are sent
+again, and Redis rejects the ids that it already has. Only a stream's first entry may create it, so
+a write to a flushed or evicted stream fails instead of starting a new one.
 """
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import Any
 
 from plait.transport import frames
 from plait.transport.keys import Keys, Stream
-from plait.transport.shards import KEY_TTL_SECONDS, Patience, Shard
-from plait.transport.wire import BULK, Buffer, CutError, Wire, bulk, command
+from plait.transport.resp import BULK, Buffer, ConnectionLostError, RespConnection, bulk, command
+from plait.transport.shards import KEY_TTL_SECONDS, Backoff, Shard
 
-_MAX_UNSETTLED = 256
+_MAX_UNACKED = 256
 _CREATE = b"*5\r\n" + bulk(b"XADD") + b"%b" + bulk(b"1-0") + bulk(frames.FIELD) + b"$%d\r\n%b"
 _APPEND = b"*8\r\n" + bulk(b"XADD") + b"%b" + bulk(b"NOMKSTREAM") + bulk(b"MINID")
 _APPEND += BULK + BULK + bulk(frames.FIELD) + b"$%d\r\n%b"
@@ -24,11 +25,11 @@ _DUPLICATE = b"equal or smaller"
 
 
 @dataclass
-class _Log:
+class _StreamState:
     """What the writer knows of one stream."""
 
     key: str
-    word: bytes
+    bulk_key: bytes
     lane: int
     written: int = 0
     released: int = 0
@@ -37,13 +38,13 @@ class _Log:
 
 @dataclass(slots=True)
 class _Write:
-    log: _Log
+    state: _StreamState
     number: int
     serial: int
     buffers: list[Buffer]
 
 
-Mark = list[tuple[_Log, int]]
+Mark = list[tuple[_StreamState, int]]
 
 
 class StreamWriter:
@@ -57,70 +58,70 @@ class StreamWriter:
         rank: int,
         idle: Callable[[float], None],
     ) -> None:
-        self.sent = 0
-        self.bytes_sent = 0
+        self.sent = self.bytes_sent = 0
         self.lanes = len(shards)
         self._shards, self._keys, self._channel, self._rank = shards, keys, channel, rank
         self._idle = idle
-        self._wires: dict[int, Wire] = {}
-        self._logs: dict[tuple[int | None, int], _Log] = {}
-        self._unsettled: deque[_Write] = deque()
+        self._connections: dict[int, RespConnection] = {}
+        self._streams: dict[tuple[int | None, int], _StreamState] = {}
+        self._unacked: deque[_Write] = deque()
         self._batch: dict[int, list[Buffer]] | None = None
 
-    def _log(self, reader: int | None, lane: int) -> _Log:
+    def _state(self, reader: int | None, lane: int) -> _StreamState:
         lane %= self.lanes
-        if (reader, lane) not in self._logs:
+        if (reader, lane) not in self._streams:
             stream = Stream(self._rank, reader, lane)
             key = self._keys.key(stream, self._channel, self._shards[lane].tag)
-            self._logs[reader, lane] = _Log(key, bulk(key.encode()), lane)
-            if lane not in self._wires:
-                self._wires[lane] = Wire(self._shards[lane], self._idle)
-        return self._logs[reader, lane]
+            self._streams[reader, lane] = _StreamState(key, bulk(key.encode()), lane)
+            if lane not in self._connections:
+                self._connections[lane] = RespConnection(self._shards[lane], self._idle)
+        return self._streams[reader, lane]
 
     def send(
         self, reader: int | None, head: Mapping[str, Any], *data: Buffer, lane: int = 0
     ) -> int:
-        """Append a frame and return its number. `data` must not change until it is settled."""
-        return self.append(reader, lane, frames.encode_front(head, sum(map(len, data))), *data)
+        """Append a frame and return its number. `data` must not change until it is acked."""
+        return self.append(reader, lane, frames.encode_preamble(head, sum(map(len, data))), *data)
 
     def append(
-        self, reader: int | None, lane: int, front: bytes, *data: Buffer, keep: int | None = None
+        self, reader: int | None, lane: int, preamble: bytes, *data: Buffer, keep: int | None = None
     ) -> int:
-        """`send`, for a frame whose front is encoded already.
+        """Like `send`, with the preamble already encoded.
 
-        `keep` releases all but that many of the stream's entries, counting this one.
+        `keep` releases all but that many of the stream's newest entries, counting this one.
         """
-        size, log = len(front) + sum(map(len, data)), self._log(reader, lane)
-        log.written += 1
+        size, state = len(preamble) + sum(map(len, data)), self._state(reader, lane)
+        state.written += 1
         if keep is not None:
-            log.released = max(log.released, log.written - keep)
-        if log.written == 1:
-            start = _CREATE % (log.word, size, front)
-            end = b"\r\n" + command(b"EXPIRE", log.key.encode(), b"%d" % KEY_TTL_SECONDS)
+            state.released = max(state.released, state.written - keep)
+        if state.written == 1:
+            start = _CREATE % (state.bulk_key, size, preamble)
+            end = b"\r\n" + command(b"EXPIRE", state.key.encode(), b"%d" % KEY_TTL_SECONDS)
         else:
-            kept, id = b"%d" % (log.released + 1), b"%d-0" % log.written
-            start, end = _APPEND % (log.word, len(kept), kept, len(id), id, size, front), b"\r\n"
-            log.trimmed = log.released
+            kept, id = b"%d" % (state.released + 1), b"%d-0" % state.written
+            start = _APPEND % (state.bulk_key, len(kept), kept, len(id), id, size, preamble)
+            end = b"\r\n"
+            state.trimmed = state.released
         self.sent += 1
-        write = _Write(log, log.written, self.sent, [start, *data, end])
-        self._unsettled.append(write)
+        write = _Write(state, state.written, self.sent, [start, *data, end])
+        self._unacked.append(write)
         self.bytes_sent += size
         if self._batch is None:
-            self._transmit(log.lane, write.buffers)
-            if len(self._unsettled) > _MAX_UNSETTLED:
-                self.settle(self.sent - _MAX_UNSETTLED // 2)
+            self._transmit(state.lane, write.buffers)
+            if len(self._unacked) > _MAX_UNACKED:
+                self.wait_for_acks(self.sent - _MAX_UNACKED // 2)
         else:
-            self._batch.setdefault(log.lane, []).extend(write.buffers)
-        return log.written
+            self._batch.setdefault(state.lane, []).extend(write.buffers)
+        return state.written
 
     def _transmit(self, lane: int, buffers: list[Buffer]) -> None:
         try:
-            self._wires[lane].send(buffers)
-        except CutError as cut:
-            self._repeat(lane, cut)
+            self._connections[lane].send(buffers)
+        except ConnectionLostError as lost:
+            self._resend(lane, lost)
 
-    def hold(self) -> None:
-        """Keep frames back until `flush`, which sends each lane's in one system call."""
+    def start_batch(self) -> None:
+        """Buffer frames until `flush`, which sends each lane's in one system call."""
         self._batch = {}
 
     def flush(self) -> None:
@@ -128,106 +129,106 @@ class StreamWriter:
         for lane, buffers in batch.items():
             self._transmit(lane, buffers)
 
-    def settle(self, through: int | None = None) -> None:
-        """Wait until Redis holds every frame, or as many as `sent` once counted."""
+    def wait_for_acks(self, through: int | None = None) -> None:
+        """Wait until Redis has stored every frame, or only the first `through` of those `sent`."""
         through = self.sent if through is None else through
-        while self._unsettled and self._unsettled[0].serial <= through:
-            write = self._unsettled[0]
+        while self._unacked and self._unacked[0].serial <= through:
+            write = self._unacked[0]
             try:
                 if not self._is_stored(write):
-                    self._wait_for_room(write.log.lane)
+                    self._wait_for_room(write.state.lane)
                     continue
-            except CutError as cut:
-                self._repeat(write.log.lane, cut)
+            except ConnectionLostError as lost:
+                self._resend(write.state.lane, lost)
                 continue
-            self._unsettled.popleft()
+            self._unacked.popleft()
 
     def _is_stored(self, write: _Write) -> bool:
         """Read a write's reply. False means that Redis is full."""
-        wire = self._wires[write.log.lane]
-        reply = wire.line()
+        connection = self._connections[write.state.lane]
+        reply = connection.line()
         if reply == b"$-1":
-            raise wire.shard.emptied()
+            raise connection.shard.streams_lost()
         if reply.startswith(b"$"):
-            wire.line()
+            connection.line()
         elif not reply.startswith(b"-OOM") and _DUPLICATE not in reply:
-            raise wire.shard.refused(reply[1:].decode(errors="replace"))
+            raise connection.shard.refused(reply[1:].decode(errors="replace"))
         if write.number == 1:
-            wire.line()
-        wire.answered()
+            connection.line()
+        connection.reset_backoff()
         if reply.startswith(b"-OOM"):
             return False
         if write.number == 1:
-            wire.shard.own(write.log.key)
+            connection.shard.track(write.state.key)
         return True
 
-    def _on(self, lane: int) -> list[_Write]:
-        return [write for write in self._unsettled if write.log.lane == lane]
+    def _unacked_on(self, lane: int) -> list[_Write]:
+        return [write for write in self._unacked if write.state.lane == lane]
 
-    def _repeat(self, lane: int, cut: CutError) -> None:
-        wire = self._wires[lane]
-        # No reader needs what was released. A first entry goes again, for its expiry's sake.
-        self._unsettled = deque(
+    def _resend(self, lane: int, lost: ConnectionLostError) -> None:
+        connection = self._connections[lane]
+        # Released entries need no repeat, except a stream's first, which also sets the expiry.
+        self._unacked = deque(
             write
-            for write in self._unsettled
-            if write.log.lane != lane or not 1 < write.number <= write.log.released
+            for write in self._unacked
+            if write.state.lane != lane or not 1 < write.number <= write.state.released
         )
         while True:
-            wire.reopen(cut)
+            connection.reopen(lost)
             try:
-                for write in self._on(lane):
-                    wire.send(write.buffers)
-            except CutError as again:
-                cut = again
+                for write in self._unacked_on(lane):
+                    connection.send(write.buffers)
+            except ConnectionLostError as again:
+                lost = again
             else:
                 return
 
     def _wait_for_room(self, lane: int) -> None:
         """The oldest write found Redis full. Store the lane's writes one by one as room appears."""
-        wire, writes = self._wires[lane], self._on(lane)
-        refused = {writes[0].log.key}
+        connection, writes = self._connections[lane], self._unacked_on(lane)
+        refused = {writes[0].state.key}
         for write in writes[1:]:
-            if write.log.key in refused:
-                reply = wire.line()
+            if write.state.key in refused:
+                reply = connection.line()
                 if reply.startswith(b"$") and reply != b"$-1":
-                    raise wire.shard.full()  # it went in past a gap, which cannot be filled now
+                    raise connection.shard.full()  # its id is past the rejected one
                 if write.number == 1:
-                    wire.line()
+                    connection.line()
             elif not self._is_stored(write):
-                refused.add(write.log.key)
+                refused.add(write.state.key)
         self.trim(everything=True)
         for write in writes:
-            tries = Patience(wire.shard.patience)
-            while write.log.key in refused:
-                if not tries.wait():
-                    raise wire.shard.full()
-                wire.send(write.buffers)
+            backoff = Backoff(connection.shard.retry_seconds)
+            while write.state.key in refused:
+                if not backoff.wait():
+                    raise connection.shard.full()
+                connection.send(write.buffers)
                 if self._is_stored(write):
                     break
-        self._unsettled = deque(write for write in self._unsettled if write.log.lane != lane)
+        self._unacked = deque(write for write in self._unacked if write.state.lane != lane)
 
     def release(self, reader: int | None, through: int, lane: int = 0) -> None:
-        """All readers are past entry `through`, so the stream's next write may trim up to it."""
-        log = self._log(reader, lane)
-        log.released = max(log.released, through)
+        """Note that all readers are past entry `through`, so the next write may trim up to it."""
+        state = self._state(reader, lane)
+        state.released = max(state.released, through)
 
     def mark(self) -> Mark:
         """Where every stream ends now."""
-        return [(log, log.written) for log in self._logs.values()]
+        return [(state, state.written) for state in self._streams.values()]
 
     def release_to(self, mark: Mark) -> None:
         """`release` all that was written before a mark."""
-        for log, through in mark:
-            log.released = max(log.released, through)
+        for state, through in mark:
+            state.released = max(state.released, through)
 
     def trim(self, everything: bool = False) -> None:
-        """Trim what was released now. `everything` also covers trims that rode on a write."""
-        for log in self._logs.values():
-            if log.released > (0 if everything else log.trimmed):
-                arguments = ("XTRIM", log.key, "MINID", log.released + 1)
-                self._shards[log.lane].call(lambda c, a=arguments: c.execute_command(*a))  # type: ignore[misc]
-                log.trimmed = log.released
+        """Trim released entries now. `everything` also repeats trims that were part of a write."""
+        for state in self._streams.values():
+            if state.released > (0 if everything else state.trimmed):
+                words = ("XTRIM", state.key, "MINID", state.released + 1)
+                self._shards[state.lane].call(methodcaller("execute_command", *words))
+                state.trimmed = state.released
 
     def close(self) -> None:
-        for wire in list(self._wires.values()):
-            wire.close()
+        for connection in list(self._connections.values()):
+            connection.close()

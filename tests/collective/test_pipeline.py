@@ -2,14 +2,14 @@
 
 import pytest
 
-from plait.collective import schedule
+from plait.collective import pipeline
 
 
 def smallest_safe_window(rounds, depth, lag):
     """Ranks run the same steps, so an entry tells its reader all that its writer had read."""
-    stages = [schedule.Stage(lambda _: None) for _ in range(depth)]
+    stages = [pipeline.Stage(lambda _: None) for _ in range(depth)]
     read_here, read_by_all, told, window = set(), set(), {}, 1
-    for stage, turn in schedule.steps(rounds, stages, lag):
+    for stage, turn in pipeline.steps(rounds, stages, lag):
         at = stages.index(stage)
         if at:
             read_by_all |= told[at - 1, turn]
@@ -24,4 +24,4 @@ def smallest_safe_window(rounds, depth, lag):
 @pytest.mark.parametrize("depth", [2, 3])
 @pytest.mark.parametrize("lag", [0, 1, 2, 3])
 def test_the_window_is_the_smallest_that_trims_nothing_unread(depth, lag):
-    assert schedule.window(depth, lag) == smallest_safe_window(30, depth, lag)
+    assert pipeline.window(depth, lag) == smallest_safe_window(30, depth, lag)

@@ -1,9 +1,9 @@
-"""A socket to Redis that moves array memory without copying it.
+"""Speaks RESP, Redis's protocol, on a raw socket, so that array memory is never copied.
 
-redis-py opens the connection; from then on commands go out as lists of buffers and replies are read
-straight into their targets. No call blocks for longer than a tick without telling `idle`. A socket
-that fails raises `CutError`, as does one that is silent for long, since a middlebox may have
-dropped it; the owner then reopens it and repeats what was outstanding.
+redis-py opens the connection. After that, commands go out as lists of buffers and replies are read
+straight into their destination. A blocked call invokes the `idle` callback every tick. If the
+socket fails, or stays silent for so long that a firewall may have dropped it, `ConnectionLostError`
+is raised. The caller then reconnects and repeats the commands that had no reply.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from typing import Any
 
 from plait.errors import TransportError, UsageError
 from plait.transport.connections import SocketConnection
-from plait.transport.shards import Patience, Shard
+from plait.transport.shards import Backoff, Shard
 
 Buffer = bytes | memoryview
 BULK = b"$%d\r\n%b\r\n"
@@ -30,8 +30,8 @@ _MAX_BUFFERS = 512
 _MAX_SILENCE_SECONDS = 300.0
 
 
-class CutError(Exception):
-    """The connection is lost. It never leaves the transport."""
+class ConnectionLostError(Exception):
+    """Always handled inside this package, by reconnecting."""
 
 
 def bulk(word: bytes) -> bytes:
@@ -50,19 +50,19 @@ def _advance(buffers: list[Any], count: int) -> None:
         buffers[0] = memoryview(buffers[0])[count:]
 
 
-class Wire:
-    """One connection. `idle` is told for how many seconds nothing has moved, and may raise."""
+class RespConnection:
+    """One connection. `idle` gets the seconds since a byte last moved, and may raise."""
 
     def __init__(self, shard: Shard, idle: Callable[[float], None]) -> None:
         self.shard = shard
         self._idle = idle
         self._connection: SocketConnection | None = None
         self._is_closed = False
-        self._silence_limit = shard.patience
+        self._silence_limit = shard.retry_seconds
         self._silent = 0.0
         self._scratch = bytearray(_READ_AHEAD_BYTES)
         self._read_ahead, self._line_end = memoryview(self._scratch), memoryview(bytearray(2))
-        self._cuts: Patience | None = None
+        self._backoff: Backoff | None = None
         self._open()
 
     def _open(self) -> None:
@@ -76,35 +76,35 @@ class Wire:
         self._buffer, self._at = b"", 0
         self._silent_at_open = self._silent
 
-    def reopen(self, cause: CutError) -> None:
+    def reopen(self, cause: ConnectionLostError) -> None:
         """Connect again, unless connections have kept failing with no reply in between."""
         self._drop()
         if self._is_closed:
             raise UsageError("the group is closed")
         if not isinstance(cause.__cause__, TimeoutError):
-            self._cuts = self._cuts or Patience(self.shard.patience)
-            if not self._cuts.wait():
+            self._backoff = self._backoff or Backoff(self.shard.retry_seconds)
+            if not self._backoff.wait():
                 raise self.shard.unreachable(cause.__cause__ or cause)
         self._open()
 
-    def answered(self) -> None:
-        """Note that a whole reply came, so the connection works."""
-        self._cuts = None
+    def reset_backoff(self) -> None:
+        """Reset the backoff, because a whole reply has arrived."""
+        self._backoff = None
 
     def _wait(self, error: OSError) -> None:
-        """Follow up a call that moved nothing. On a plain socket it has waited a tick already."""
+        """Handle a send or receive that moved nothing. Without TLS it has already waited a tick."""
         if isinstance(error, ssl.SSLWantReadError | ssl.SSLWantWriteError):
             if self._is_ready(isinstance(error, ssl.SSLWantReadError)):
                 return
         elif not isinstance(error, BlockingIOError):
-            raise CutError(str(error))
+            raise ConnectionLostError(str(error))
         began = time.monotonic()
         self._idle(self._silent + _TICK_SECONDS)
         self._silent += _TICK_SECONDS + time.monotonic() - began
         if self._silent - self._silent_at_open > self._silence_limit:
-            # Doubling keeps a link that is merely slow from being cut over and over.
+            # Doubling keeps a link that is merely slow from being reconnected again and again.
             self._silence_limit = min(2 * self._silence_limit, _MAX_SILENCE_SECONDS)
-            raise CutError from TimeoutError()
+            raise ConnectionLostError from TimeoutError()
 
     def _is_ready(self, to_read: bool) -> bool:
         poll = select.poll()
@@ -112,7 +112,7 @@ class Wire:
             poll.register(self._socket, select.POLLIN if to_read else select.POLLOUT)
             return bool(poll.poll(1000 * _TICK_SECONDS))
         except (OSError, ValueError) as closed:
-            raise CutError(str(closed)) from None
+            raise ConnectionLostError(str(closed)) from None
 
     def send(self, buffers: Sequence[Buffer]) -> None:
         left, size = list(buffers), sum(map(len, buffers))
@@ -142,7 +142,7 @@ class Wire:
                 self._wait(error)
                 continue
             if not count:
-                raise CutError("the connection was closed")
+                raise ConnectionLostError("the connection was closed")
             self._silent = self._silent_at_open = 0.0
             return count
 
@@ -175,7 +175,7 @@ class Wire:
         return self.read(self.count(b"$") + 2)[:-2]
 
     def read_into(self, target: memoryview) -> None:
-        """Read the rest of a string into `target`, which it fills."""
+        """Read the rest of a bulk string, which has the length of `target`."""
         left = [target, self._line_end]
         while left and self._at < len(self._buffer):
             piece = self._buffer[self._at : self._at + len(left[0])]
@@ -186,19 +186,19 @@ class Wire:
         while left:
             _advance(left, self._receive(left, socket.MSG_WAITALL))
 
-    def read_after(self, front: bytes, target: memoryview) -> bool:
-        """Read a reply that is `front` and then `target`'s bytes, mostly in one system call.
+    def read_expected(self, preamble: bytes, target: memoryview) -> bool:
+        """Read a reply that is `preamble` and then `target`'s bytes, mostly in one system call.
 
-        If the reply starts otherwise, all of it is left to be read, and `target` is spoilt.
+        Returns False if the reply starts differently. It is then left unread, and `target` is junk.
         """
-        if self._at < len(self._buffer) or len(front) > _READ_AHEAD_BYTES:
+        if self._at < len(self._buffer) or len(preamble) > _READ_AHEAD_BYTES:
             return False
-        parts = [self._read_ahead[: len(front)], target, self._line_end]
-        left, done, size = parts.copy(), 0, len(front) + len(target) + 2
+        parts = [self._read_ahead[: len(preamble)], target, self._line_end]
+        left, done, size = parts.copy(), 0, len(preamble) + len(target) + 2
         while True:
             count = self._receive(left, socket.MSG_WAITALL if target else 0)
-            is_unchecked, done = done < len(front), done + count
-            if is_unchecked and not self._scratch.startswith(front[:done]):
+            is_unchecked, done = done < len(preamble), done + count
+            if is_unchecked and not self._scratch.startswith(preamble[:done]):
                 self._buffer, self._at = b"".join(parts)[:done], 0
                 return False
             if done == size:
@@ -212,6 +212,6 @@ class Wire:
                 connection.disconnect()  # type: ignore[no-untyped-call]
 
     def close(self) -> None:
-        """Safe from any thread; one that is blocked on this wire raises."""
+        """Safe from any thread; a thread that is blocked on this connection then raises."""
         self._is_closed = True
         self._drop()
