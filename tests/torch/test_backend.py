@@ -206,3 +206,26 @@ def test_inside_an_algorithm_a_lost_rank_comes_out_of_ddp_as_a_peer_error(redis_
 
     assert (type(lost), lost.rank) == (PeerError, 1)
     assert repr(cause) == "RuntimeError('a bug')"
+
+
+def train_on_uneven_inputs(rank):
+    def gradients(group):
+        model = DistributedDataParallel(network(width=8), process_group=group)
+        with model.join(divide_by_initial_world_size=False):
+            for step in range(3 - 2 * rank):
+                model.zero_grad()
+                loss = loss_at(model, step, rank)
+                if step == 0:  # other calls may come between the forward and the backward pass
+                    for _ in range(plait.torch.backend._MAX_KEPT_WORKS + 1):
+                        dist.all_reduce(torch.ones(1), group=group)
+                loss.backward()
+        return torch.cat([p.grad.reshape(-1) for p in model.parameters()]).numpy()
+
+    plait.torch.backend._MAX_KEPT_WORKS = 8
+    return [gradients(dist.new_group(backend=name)) for name in ("plait", "gloo")]
+
+
+def test_join_divides_by_the_ranks_that_still_have_inputs_as_over_gloo(redis_url):
+    for ours, gloo in run_ranks(redis_url, 2, train_on_uneven_inputs):
+        assert np.abs(gloo).max() > 0.01
+        np.testing.assert_allclose(ours, gloo, atol=1e-7)

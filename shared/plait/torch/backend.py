@@ -1,5 +1,6 @@
 """A group in the shape of a torch process group. The methods' names and arguments are torch's."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -14,6 +15,7 @@ from plait.torch import operations
 from plait.torch.work import Work, WorkQueue
 
 NAME = "plait"
+_MAX_KEPT_WORKS = 1024
 
 Tensors = list[Tensor]
 
@@ -40,6 +42,7 @@ class ProcessGroup(dist.ProcessGroup):
         self.group = group
         self.queue = WorkQueue(group)
         self._on_close = on_close
+        self._kept: deque[Work] = deque(maxlen=_MAX_KEPT_WORKS)
         self._name = self._description = group.name
 
     def _start(self, result: Any, inputs: Tensors, call: Callable[..., None], *rest: Any) -> Work:
@@ -69,7 +72,20 @@ class ProcessGroup(dist.ProcessGroup):
             for tensor in each:
                 operations.all_reduce(group, tensor, op)
 
-        return self._start(each, each, reduce_each)
+        work = self._start(each, each, reduce_each)
+        if len(each) == 1 and each[0].shape == (1,) and not each[0].requires_grad:
+            self._keep_alive(work)
+        return work
+
+    def _keep_alive(self, work: Work) -> None:
+        """Hold a reference to an all-reduce of one number, until it has been waited for.
+
+        Under `join`, DDP counts the active ranks with one, hands it to C++ and drops the Python
+        object. Without that object, the wait in the backward pass would never return.
+        """
+        while self._kept and self._kept[-1].was_awaited:
+            self._kept.pop()
+        self._kept.append(work)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         return self.allreduce(tensors, opts)

@@ -26,9 +26,10 @@ class Work(dist.Work):
     def __init__(self, outcome: futures.Future[Any], group: Group) -> None:
         super().__init__()
         self._outcome, self._group = outcome, group
+        self.was_awaited = False
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
-        seconds = timeout.total_seconds()
+        seconds, self.was_awaited = timeout.total_seconds(), True
         try:
             self._outcome.result(seconds if seconds > 0 else None)
         except TimeoutError:
