@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from plait.tail import Update, chunks, collapse, sweeper
-from plait.tail.chunks import Streams
-from plait.tail.notices import Board
+from plait.tail import Update, chunks, collapse, producer
+from plait.tail.chunks import TailStreams
+from plait.tail.status import StatusBoard
 from plait.transport.writer import StreamWriter
 from tests.support.ranks import new_name
 from tests.support.tails import held_by_redis, open_tails
@@ -73,11 +73,14 @@ def in_turns(monkeypatch):
         writer.wait_for_acks()
         return number
 
-    for owner, names in {Board: ["look", "post"], Streams: ["append", "fetch", "delete"]}.items():
+    for owner, names in {
+        StatusBoard: ["refresh", "post"],
+        TailStreams: ["append", "fetch", "delete"],
+    }.items():
         for name in names:
             monkeypatch.setattr(owner, name, paused(getattr(owner, name)))
     monkeypatch.setattr(StreamWriter, "send", settled)
-    monkeypatch.setattr(sweeper, "_PERIOD_SECONDS", 3600)
+    monkeypatch.setattr(producer, "_PERIOD_SECONDS", 3600)
     # Entries of two chunks, fetched one at a time, and merges of small entries too.
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 32)
     monkeypatch.setattr(chunks, "_MAX_PAGE_CHUNKS", 1)
@@ -105,8 +108,8 @@ def play(url, schedule, seed):
         for actor, turns in schedule:
             for _ in range(turns):
                 actors[actor].turn()
-        for producer in actors[:2]:
-            producer.stop()
+        for actor in actors[:2]:
+            actor.stop()
         # Every consumer now stands still, wherever it is in a drain.
         for _ in range(12):
             produce(tails[0])

@@ -4,8 +4,8 @@ The collectives, each parameter matrix and each tail have their own channels and
 they can run side by side. The first failure in any of them fails the whole group.
 """
 
-from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from plait.collective.membership import Membership, WaitMonitor
@@ -96,6 +96,17 @@ class Channels:
             interrupted = UsageError("the group was interrupted in the middle of a call")
             self._failure = error if isinstance(error, Exception) else interrupted
         self.membership.announce(error)
+
+    @contextmanager
+    def fail_on_error(self, *harmless: type[Exception]) -> Iterator[None]:
+        """Wrap a call that cannot be left half done: any other error fails the whole group."""
+        self.check()
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, harmless):
+                self.fail(error)
+            raise
 
     def close(self, error: BaseException | None) -> None:
         if self._is_closed:

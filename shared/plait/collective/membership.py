@@ -86,6 +86,7 @@ class Membership:
 
     def __init__(self, url: str, keys: Keys, rank: int, size: int, timeout: float | None) -> None:
         self.rank, self.size, self.timeout = rank, size, timeout
+        self.others = [other for other in range(size) if other != rank]
         retry_seconds = min(max(timeout or RETRY_SECONDS, _MIN_RETRY_SECONDS), RETRY_SECONDS)
         self._absent: dict[int, tuple[float, float]] = {}
         self._status: dict[str, Any] | None = None
@@ -182,10 +183,9 @@ class Membership:
                 shard.retry_seconds = 0
         # What cannot be deleted now expires, or is deleted by the coordinator.
         with self._release, contextlib.suppress(TransportError):
-            others = [rank for rank in range(self.size) if rank != self.rank]
-            statuses = self._statuses(others)
+            statuses = self._statuses(self.others)
             dead = {n["cause"] for n in [self._status, *statuses.values()] if n["why"] == "died"}
-            if all(rank in statuses or rank in dead for rank in others):
+            if all(rank in statuses or rank in dead for rank in self.others):
                 for shard in self.shards:
                     shard.delete_matching(self.keys.run_pattern())
 

@@ -1,4 +1,4 @@
-"""Checks of what a caller passes. They come first, so a refused call has sent nothing."""
+"""Checks a caller's arguments before anything is sent, so a refused call has no effect."""
 
 import operator
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from plait.errors import InputError
-from plait.parameters.partitions import Ids, Layout, by_hash, by_range
+from plait.parameters.partitions import Ids, PartitionMap, by_hash, by_range
 
 Rows = ArrayLike | slice | None
 
@@ -34,9 +34,9 @@ def float_type(dtype: Any) -> np.dtype[Any]:
     raise InputError(f"dtype must be float32 or float64, not {dtype!r}")
 
 
-def lay_out(
+def partition_map(
     name: str, shape: Any, size: int, partitioning: str, block: Any, buckets: Any
-) -> Layout:
+) -> PartitionMap:
     shape = _pair("shape", shape)
     if partitioning == "range" and buckets is None:
         return by_range(name, shape, size, None if block is None else _pair("block", block))

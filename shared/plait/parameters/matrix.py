@@ -2,23 +2,21 @@
 
 import copy
 from collections.abc import Mapping
-from types import TracebackType
 from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-import plait.parameters.built_in  # noqa: F401  (registers them)
 from plait.collective import Group
 from plait.collective.communicator import mismatch
 from plait.errors import InputError, UsageError
 from plait.parameters import arguments, functions
 from plait.parameters.arguments import Rows
-from plait.parameters.calls import Calls, Pending
+from plait.parameters.client import MatrixClient, Pending
 from plait.parameters.functions import Block, Kind
-from plait.parameters.links import Message
+from plait.parameters.messenger import Message
 from plait.parameters.partitions import Ids
-from plait.parameters.store import Store
+from plait.parameters.server import PartitionStore
 from plait.transport import values
 
 
@@ -26,8 +24,12 @@ class ParameterMatrix:
     """A matrix of zeros, cut into partitions that the group's ranks host. Every rank makes it.
 
     With `staleness` s, a read waits while its rank is more than s `clock()` ticks ahead of the
-    slowest; with None it never waits. At 0 it sees exactly the pushes of earlier ticks, applied in
-    (tick, rank) order, so results repeat. A matrix is for one thread of each rank at a time.
+    slowest rank; with None it never waits. At 0 it sees exactly the pushes of earlier ticks,
+    applied in (tick, rank) order, so results are reproducible. Use it from one thread at a time.
+
+        table = plait.ParameterMatrix(group, "emb", shape=(100_000, 4))
+        table.push([3, 7], 0.5 * table.pull([3, 7]))
+        table.clock()
     """
 
     def __init__(
@@ -44,10 +46,10 @@ class ParameterMatrix:
     ) -> None:
         if not isinstance(name, str) or not name or "/" in name:
             raise InputError(f"a matrix needs a name without a slash, not {name!r}")
-        self._layout = arguments.lay_out(name, shape, group.size, partitioning, block, buckets)
-        self.name, self.shape, self.dtype = name, self._layout.shape, arguments.float_type(dtype)
+        self._map = arguments.partition_map(name, shape, group.size, partitioning, block, buckets)
+        self.name, self.shape, self.dtype = name, self._map.shape, arguments.float_type(dtype)
         self.staleness = None if staleness is None else arguments.whole("staleness", staleness, 0)
-        self.partitions = self._layout.keys
+        self.partitions = self._map.keys
         self._group, self._is_closed, self._has_finished = group, False, False
         described = {
             "shape": list(self.shape),
@@ -59,8 +61,8 @@ class ParameterMatrix:
         own = f"made {name!r} with {described} in {len(self.partitions)} partitions like {first}"
         if len(set(sides := group.meet("ParameterMatrix", own))) > 1:
             raise mismatch(dict(enumerate(sides)))
-        self._store = Store(self._layout, group.rank, self.dtype)
-        self._calls = Calls(group, name, self._store, self.staleness)
+        self._store = PartitionStore(self._map, group.rank, self.dtype)
+        self._client = MatrixClient(group, name, self._store, self.staleness)
         group.channels.before_leaving(self.close)
         if group.rank == 0:
             keys = [key.to_json() for key in self.partitions]
@@ -70,13 +72,13 @@ class ParameterMatrix:
         if self._is_closed:
             raise UsageError(f"matrix {self.name!r} is closed")
 
-    def _check_running(self) -> None:
+    def _check_active(self) -> None:
         self._check_open()
         if self._has_finished:
             raise UsageError(f"this rank has finished with matrix {self.name!r} until a flush")
 
     def _ids(self, rows: Rows) -> Ids:
-        self._check_running()
+        self._check_active()
         return arguments.row_ids(self.name, rows, self.shape[0])
 
     def pull(self, ids: Rows = None) -> NDArray[Any]:
@@ -90,7 +92,7 @@ class ParameterMatrix:
         if not arguments.is_increasing(wanted):
             wanted, back = np.unique(wanted, return_inverse=True)
         rows = np.empty((len(wanted), self.shape[1]), self.dtype)
-        shares = {share.key.id: share for share in self._layout.split(wanted)}
+        shares = {share.key.id: share for share in self._map.split(wanted)}
 
         def take(answer: Message) -> None:
             key, where = shares[answer["partition"]]
@@ -103,7 +105,7 @@ class ParameterMatrix:
             (key.rank, {"kind": "pull", "partition": key.id, "ids": wanted[where]})
             for key, where in shares.values()
         ]
-        return self._calls.ask(messages, take, finish)
+        return self._client.read(messages, take, finish)
 
     def push(self, ids: Rows, deltas: ArrayLike) -> None:
         """Add `deltas` to these rows; repeated ids add up. It returns once the hosts have them."""
@@ -115,10 +117,10 @@ class ParameterMatrix:
         rows = arguments.cells(self.name, deltas, given, self.shape[1], self.dtype)
         touched, sums = arguments.summed(given.reshape(-1), rows)
         messages = []
-        for key, where in self._layout.split(touched):
+        for key, where in self._map.split(touched):
             share = {"ids": touched[where], "deltas": np.array(sums[where, key.span], order="C")}
             messages.append((key.rank, {"kind": "push", "partition": key.id} | share))
-        return self._calls.tell(messages)
+        return self._client.write(messages)
 
     def assign(self, cells: ArrayLike, rows: Rows = None, columns: slice | None = None) -> None:
         """Set some rows, or a range of their columns. Each host is sent only its own slices."""
@@ -133,28 +135,28 @@ class ParameterMatrix:
         if len(ids) < given.size:
             raise InputError(f"matrix {self.name!r}: an assign names a row twice")
         pieces: list[dict[int, Any]] = [{} for _ in range(self._group.size)]
-        for key, where in self._layout.split(ids):
+        for key, where in self._map.split(ids):
             start, stop = max(span.start, key.columns.start), min(span.stop, key.columns.stop)
             if start < stop:
                 piece = new[order[where], start - span.start : stop - span.start]
                 pieces[key.rank][key.id] = (ids[where], start - key.columns.start, piece)
-        self._calls.tell(enumerate({"kind": "assign", "pieces": own} for own in pieces)).result()
+        self._client.write(enumerate({"kind": "assign", "pieces": own} for own in pieces)).result()
 
     def update(
         self, name: str, /, *args: Any, rows: Rows = None, source: "Source" = None, **options: Any
     ) -> None:
         """Run an update function on all rows or some, at their hosts. Each call applies once.
 
-        `source` is a second operand: a row's id, or a matrix that is cut alike. With a matrix,
-        every rank makes the call, and together they flush both and apply it once.
+        `source` is a second operand: a row's id, or a matrix with the same partitions. With a
+        matrix, every rank must make the call, which flushes both matrices and applies once.
         """
         message = self._message("update", name, args, options, rows, source)
         if isinstance(source, ParameterMatrix):
             message["sources"] = self._cells_of(source, message)
-            with self._calls.at_rest():
+            with self._client.paused():
                 self._store.write(message)
         else:
-            self._calls.tell(self._to_hosts(message, source)).result()
+            self._client.write(self._to_hosts(message, source)).result()
 
     def get(
         self, name: str, /, *args: Any, rows: Rows = None, source: "Source" = None, **options: Any
@@ -167,11 +169,11 @@ class ParameterMatrix:
         replies: list[Message] = []
         if isinstance(source, ParameterMatrix):
             message["sources"] = self._cells_of(source, message)
-            with self._calls.at_rest():
+            with self._client.paused():
                 own = {"answers": self._store.get(message, ())}
-            replies = self._calls.meet("the answers", own)
+            replies = self._client.meet("the answers", own)
         else:
-            self._calls.ask(self._to_hosts(message, source), replies.append, list).result()
+            self._client.read(self._to_hosts(message, source), replies.append, list).result()
         answers: dict[int, Any] = {}
         for reply in replies:
             if "error" in reply:
@@ -184,7 +186,7 @@ class ParameterMatrix:
     def _message(
         self, kind: Kind, name: str, args: Any, options: Any, rows: Rows, source: "Source"
     ) -> Message:
-        self._check_running()
+        self._check_active()
         values.check((args, options))
         cell, first = np.ones((1, 1), self.dtype), np.zeros(1, np.int64)
         sample = Block(cell, first, first, self.shape, None if source is None else cell.copy())
@@ -201,17 +203,17 @@ class ParameterMatrix:
         return {"kind": kind, "rows": chosen, "sources": {}} | call
 
     def _to_hosts(self, message: Message, source: int | None) -> list[tuple[int, Message]]:
-        """A source row is read where it lies if the call's rows lie there too, else fetched."""
+        """The hosts read a source row themselves if they have it. Otherwise it is pulled first."""
         ranks = range(self._group.size)
         if source is None:
             return [(rank, message) for rank in ranks]
         row, rows = self._ids([arguments.whole("source", source, 0)]), message["rows"]
         targets = rows if isinstance(rows, np.ndarray) else np.arange(*rows)
-        if (self._layout.band_of(targets) == self._layout.band_of(row)).all():
+        if (self._map.band_of(targets) == self._map.band_of(row)).all():
             return [(rank, message | {"source_row": int(row[0])}) for rank in ranks]
         cells = self.pull(row)
         slices: list[dict[int, NDArray[Any]]] = [{} for _ in ranks]
-        for key, _ in self._layout.split(targets):
+        for key, _ in self._map.split(targets):
             slices[key.rank][key.id] = cells[:, key.span]
         return [(rank, message | {"sources": slices[rank]}) for rank in ranks]
 
@@ -221,26 +223,26 @@ class ParameterMatrix:
             raise InputError(
                 f"matrices {self.name!r} and {source.name!r} differ in group, shape or partitions"
             )
-        source._check_running()
-        self._calls.meet(f"{message['name']} with {source.name!r}")
-        with source._calls.at_rest():
+        source._check_active()
+        self._client.meet(f"{message['name']} with {source.name!r}")
+        with source._client.paused():
             return source._store.matching(message)
 
     def clock(self) -> None:
         """End this rank's tick. It does not wait."""
-        self._check_running()
-        self._calls.announce("clock")
+        self._check_active()
+        self._client.send_to_all("clock")
 
     def finish(self) -> None:
-        """Count as infinitely far ahead, and make no more calls, until the next flush."""
+        """Promise no more calls until the next flush, so that no rank waits for this one."""
         self._check_open()
-        self._calls.announce("finish")
+        self._client.send_to_all("finish")
         self._has_finished = True
 
     def flush(self) -> None:
-        """Every rank calls it. All writes are then visible to all, and the clocks are level."""
+        """Every rank calls it. All writes are then visible to all, and the clocks restart at 0."""
         self._check_open()
-        self._calls.flush()
+        self._client.flush()
         self._has_finished = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -249,31 +251,26 @@ class ParameterMatrix:
         It copies no partition, and changes nothing that a later read sees.
         """
         self._check_open()
-        return self._calls.snapshot()
+        return self._client.snapshot()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to a `state_dict`. Every rank calls it, with its own."""
         self._check_open()
-        with self._calls.at_rest() as schedule:
-            schedule.restore(state)
+        with self._client.paused() as server:
+            server.restore(state)
         self._has_finished = self._group.rank in state["finished"]
 
     def close(self) -> None:
         """Serve until every rank has called it, then free the partitions. Leaving does so too."""
         if not self._is_closed:
             self._is_closed = True
-            self._calls.close()
+            self._client.close()
             self._store.partitions.clear()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             self.close()
 

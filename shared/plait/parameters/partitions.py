@@ -1,7 +1,8 @@
-"""How a matrix is cut, and which rank hosts each piece. All of it is pure.
+"""How a matrix is partitioned, and which rank hosts each partition. There is no I/O here.
 
-The rows are cut into bands, by range or by hash, and the columns into ranges. A partition is one
-band's share of one column range. Partitions are numbered band by band, and p lives on rank p mod P.
+Rows are grouped into *bands*, by range or by hash, and columns into ranges. A partition is one band
+crossed with one column range. Partitions are numbered band by band, and of P ranks, rank `p mod P`
+hosts partition p.
 """
 
 import itertools
@@ -55,15 +56,15 @@ class PartitionKey:
         return {"id": self.id, **place, "columns": columns, "rank": self.rank}
 
 
-class Share(NamedTuple):
-    """The ids that fall in a partition: `where` they are in the array that was split."""
+class PartitionIds(NamedTuple):
+    """A partition, and `where` its ids are in the array that was split."""
 
     key: PartitionKey
     where: slice | NDArray[np.intp]
 
 
 @dataclass(frozen=True)
-class Layout:
+class PartitionMap:
     """The partition keys of a matrix. `row_edges` is None where rows are hashed."""
 
     shape: tuple[int, int]
@@ -76,8 +77,8 @@ class Layout:
             return (mix(ids.astype(np.uint64)) % np.uint64(self.bands)).astype(np.int64)
         return np.searchsorted(self.row_edges, ids, side="right") - 1
 
-    def split(self, ids: Ids) -> Iterator[Share]:
-        """Group sorted ids by partition. A partition that none falls in is left out."""
+    def split(self, ids: Ids) -> Iterator[PartitionIds]:
+        """Group sorted ids by partition. Partitions with no id are left out."""
         order = None
         if self.row_edges is None:
             bands = self.band_of(ids)
@@ -89,7 +90,7 @@ class Layout:
         for band in np.flatnonzero(np.diff(cuts)):
             run = slice(cuts[band], cuts[band + 1])
             for key in self.keys[band * across : (band + 1) * across]:
-                yield Share(key, run if order is None else order[run])
+                yield PartitionIds(key, run if order is None else order[run])
 
     def rows_at(self, rank: int) -> dict[int, range | Ids]:
         """The rows, in order, of each partition that a rank hosts."""
@@ -109,8 +110,8 @@ def _even_edges(length: int, pieces: int) -> list[int]:
     return [length * piece // pieces for piece in range(pieces + 1)]
 
 
-def _wanted(shape: tuple[int, int], size: int) -> int:
-    """Enough partitions to keep each near the aim, and equally many for every rank."""
+def _default_count(shape: tuple[int, int], size: int) -> int:
+    """Enough partitions of about `BLOCK_ELEMENTS` cells, and equally many for every rank."""
     return size * -(-shape[0] * shape[1] // (BLOCK_ELEMENTS * size))
 
 
@@ -119,11 +120,13 @@ def _check_count(count: int) -> None:
         raise InputError(f"{count:,} partitions are more than the limit of {MAX_PARTITIONS:,}")
 
 
-def by_range(name: str, shape: tuple[int, int], size: int, block: tuple[int, int] | None) -> Layout:
+def by_range(
+    name: str, shape: tuple[int, int], size: int, block: tuple[int, int] | None
+) -> PartitionMap:
     """Blocks of the given size, or else even ones. Rows stay whole where there are enough."""
     rows, columns = shape
     if block is None:
-        wanted = min(_wanted(shape, size), MAX_PARTITIONS // 2)
+        wanted = min(_default_count(shape, size), MAX_PARTITIONS // 2)
         down = min(wanted, rows)
         row_edges = _even_edges(rows, down)
         column_edges = _even_edges(columns, min(-(-wanted // down), columns))
@@ -136,14 +139,14 @@ def by_range(name: str, shape: tuple[int, int], size: int, block: tuple[int, int
         PartitionKey(name, id, id % size, range(*across), rows=range(*band))
         for id, (band, across) in enumerate(blocks)
     )
-    return Layout(shape, keys, len(row_edges) - 1, tuple(row_edges))
+    return PartitionMap(shape, keys, len(row_edges) - 1, tuple(row_edges))
 
 
-def by_hash(name: str, shape: tuple[int, int], size: int, buckets: int | None) -> Layout:
-    """Whole rows, scattered over buckets, so that a run of busy ids does not land on one host."""
-    buckets = buckets or min(_wanted(shape, size), MAX_PARTITIONS)
+def by_hash(name: str, shape: tuple[int, int], size: int, buckets: int | None) -> PartitionMap:
+    """Whole rows, scattered over buckets, so that neighbouring busy ids get different hosts."""
+    buckets = buckets or min(_default_count(shape, size), MAX_PARTITIONS)
     _check_count(buckets)
     keys = tuple(
         PartitionKey(name, id, id % size, range(shape[1]), bucket=id) for id in range(buckets)
     )
-    return Layout(shape, keys, buckets, None)
+    return PartitionMap(shape, keys, buckets, None)

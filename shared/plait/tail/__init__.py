@@ -2,7 +2,7 @@
 
 from plait.tail.consumer import MissedUpdatesError
 from plait.tail.encoder import ThresholdEncoder
-from plait.tail.notices import DeadTailError
+from plait.tail.status import DeadTailError
 from plait.tail.tail import Tail, TailStats
 from plait.tail.update import NonFiniteError, Update
 

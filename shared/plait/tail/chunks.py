@@ -1,8 +1,8 @@
-"""A tail's entries in Redis: where they lie, and how they are cut into chunks and fetched.
+"""Stores a tail's entries in Redis as chunks, and fetches them.
 
-A producer appends its puts to one stream, and the sums that replace some of them to a second, where
-a consumer that keeps up never has to download them. Both are on the producer's own lane. An entry's
-first chunk has the head, and any others only data.
+A producer appends its puts to one stream. Sums that replace some of them go to a second stream, so
+a consumer that keeps up never downloads them. Both are on the producer's lane. An entry's first
+chunk has the head, and later chunks have only data.
 """
 
 import functools
@@ -26,8 +26,8 @@ _PAGE_BYTES = 8 << 20
 _MAX_PAGE_CHUNKS = 1024
 
 
-class Span(NamedTuple):
-    """Some neighbouring chunks of one of a producer's streams."""
+class ChunkRange(NamedTuple):
+    """Consecutive chunks of one of a producer's streams."""
 
     producer: int
     log: Log
@@ -38,8 +38,8 @@ def chunks_of(update: Update) -> int:
     return max(-(-update.nbytes // CHUNK_BYTES), 1)
 
 
-class Streams:
-    """One rank's way to the streams of all of a tail's producers."""
+class TailStreams:
+    """Writes this rank's streams of a tail, and reads those of every producer."""
 
     def __init__(self, channels: Channels, channel: str, size: int) -> None:
         self.bytes_read = 0
@@ -59,7 +59,7 @@ class Streams:
         return self._member.keys.key(Stream(producer), f"{self._channel}/{log}", tag)
 
     def append(self, log: Log, update: Update, puts: tuple[int, int], stop: int) -> range:
-        """Send an entry that covers these puts and ends at position `stop`. It is not settled."""
+        """Send an entry that covers these puts and ends at position `stop`. Awaits no ack."""
         head: dict[str, Any] = {"entry": [*puts, stop, update.nbytes, update.form]}
         count, number = chunks_of(update), 0
         for index in range(count):
@@ -74,33 +74,25 @@ class Streams:
     def trim(self) -> None:
         self.writers["puts"].trim()
 
-    def delete(self, spans: Iterable[Span]) -> None:
+    def delete(self, spans: Iterable[ChunkRange]) -> None:
         """Remove chunks from anywhere in this rank's streams."""
         numbers: dict[Log, list[str]] = {}
         for span in spans:
             numbers.setdefault(span.log, []).extend(f"{number}-0" for number in span.chunks)
-
-        def remove(client: Any) -> None:
-            batch = client.pipeline(transaction=False)
-            for log, ids in numbers.items():
-                batch.xdel(self._key(self._rank, log), *ids)
-            batch.execute()
-
         if numbers:
-            self._shard(self._rank).call(remove)
+            keys = {self._key(self._rank, log): ids for log, ids in numbers.items()}
+            self._shard(self._rank).batch(lambda b: [b.xdel(key, *keys[key]) for key in keys])
 
-    def _ask(self, spans: Sequence[Span], client: Any) -> list[Any]:
-        batch = client.pipeline(transaction=False)
+    def _ask(self, spans: Sequence[ChunkRange], batch: Any) -> None:
         for producer, log, chunks in spans:
             batch.xrange(self._key(producer, log), chunks[0], chunks[-1])
-        return list(batch.execute())
 
-    def fetch(self, spans: Sequence[Span]) -> dict[Span, list[Frame]]:
+    def fetch(self, spans: Sequence[ChunkRange]) -> dict[ChunkRange, list[Frame]]:
         """Every chunk of the spans, in one round trip for each shard."""
         fetched = {}
         for shard in self._member.shards:
             here = [span for span in spans if self._shard(span.producer) is shard]
-            replies = shard.call(functools.partial(self._ask, here)) if here else []
+            replies = shard.batch(functools.partial(self._ask, here)) if here else []
             for span, reply in zip(here, replies, strict=True):
                 if [number for number, _ in reply] != [b"%d-0" % n for n in span.chunks]:
                     raise TransportError(f"updates from rank {span.producer} are missing in Redis")

@@ -4,8 +4,8 @@ With threshold t, the *threshold* form is the int32 +-(index + 1) of each elemen
 in rising order of index. The *bitmap* form has 2 bits an element, 16 to a uint32, lowest bits
 first: 0 is nothing, 1 is +t, 2 is -t and 3 is -t/2.
 
-The encoders add the update to the residual and take out what they send, in one pass. The loops
-check no bounds: their callers do.
+The encoders add the update to the residual and subtract what they send, in one pass. The loops
+do not check bounds; their callers do.
 """
 
 from typing import Any
@@ -27,7 +27,7 @@ def bitmap_words(size: int) -> int:
 
 @compiled
 def tally(residual: Floats, update: Floats, t: Any, twice: Any, far: Any) -> tuple[int, ...]:
-    """How many sums reach each of three sizes, and how many are finite. Nothing is changed."""
+    """How many elements of `residual + update` reach each of three sizes, and are finite."""
     over = over_twice = over_far = finite = 0
     for i in range(len(residual)):
         size = abs(residual[i] + update[i])

@@ -1,10 +1,10 @@
-"""Which of a producer's entries to merge. Nothing here does I/O.
+"""Chooses which of a producer's entries to merge into their sum. There is no I/O here.
 
-A *stretch* is the entries between two neighbouring cursors, so every consumer has read all of it or
-none. Only entries of one stretch are merged, and never one that a consumer has claimed.
+A *segment* is the entries between two neighbouring cursors, so each consumer has read all of it or
+none of it. Only entries of one segment are merged, and never one that a consumer has claimed.
 
-A sum has to be sent again whole. So a large sum is left out of later merges until as much again has
-gathered behind it, which keeps a stalled consumer from costing a dense copy every few puts.
+A sum must be sent to Redis in full. So a large sum is left out of later merges until as many bytes
+have gathered behind it. Otherwise a stalled consumer would cost a dense copy every few puts.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -18,9 +18,9 @@ MAX_WAITING = 32
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """Puts `first_put` to `last_put`, which took the positions after `start` up to `stop`.
+    """Puts `first_put` to `last_put`, which occupy the positions after `start` up to `stop`.
 
-    A sum lies in `sum_chunks` of the producer's second stream. `update` is kept only to be merged.
+    A sum is stored in `sum_chunks` of the stream of sums. `update` is kept only for merging.
     """
 
     first_put: int
@@ -39,37 +39,37 @@ class Claim(NamedTuple):
     cursor: int
     end: int
 
-    def holds(self, entry: Entry) -> bool:
+    def covers(self, entry: Entry) -> bool:
         return self.cursor < entry.stop and entry.start < self.end
 
 
-def _stretches(
+def _segments(
     entries: Sequence[Entry], cursors: Collection[int], claims: Collection[Claim]
 ) -> Iterator[list[Entry]]:
     slowest = min(cursors)
-    stretch: list[Entry] = []
+    segment: list[Entry] = []
     for entry in entries:
-        is_free = entry.stop > slowest and not any(claim.holds(entry) for claim in claims)
-        if stretch and (entry.start in cursors or not is_free):
-            yield stretch
-            stretch = []
+        is_free = entry.stop > slowest and not any(claim.covers(entry) for claim in claims)
+        if segment and (entry.start in cursors or not is_free):
+            yield segment
+            segment = []
         if is_free:
-            stretch.append(entry)
-    yield stretch
+            segment.append(entry)
+    yield segment
 
 
-def _run_to_merge(stretch: list[Entry]) -> list[Entry]:
-    sizes = [entry.nbytes for entry in stretch]
+def _run_to_merge(segment: list[Entry]) -> list[Entry]:
+    sizes = [entry.nbytes for entry in segment]
     rest = sum(sizes)
-    if rest - max(sizes) >= max(min(entry.dense_bytes for entry in stretch), 1):
-        return stretch
-    if len(stretch) < MAX_WAITING:
+    if rest - max(sizes) >= max(min(entry.dense_bytes for entry in segment), 1):
+        return segment
+    if len(segment) < MAX_WAITING:
         return []
     first = 0
     while first < MAX_WAITING // 2 and 2 * sizes[first] > rest:
         rest -= sizes[first]
         first += 1
-    return stretch[first:]
+    return segment[first:]
 
 
 def plan(
@@ -78,5 +78,5 @@ def plan(
     """The runs of neighbouring entries that should each become one."""
     if not cursors:
         return []
-    stretches = _stretches(entries, cursors, claims)
-    return [run for stretch in stretches if len(stretch) > 1 and (run := _run_to_merge(stretch))]
+    segments = _segments(entries, cursors, claims)
+    return [run for segment in segments if len(segment) > 1 and (run := _run_to_merge(segment))]

@@ -1,8 +1,8 @@
 """`Update`: an array to be added, in one of four forms.
 
 *threshold* and *bitmap* are the encoder's. *dense* is the array itself. *sparse* is values followed
-by their int32 indices, which is what a sum of few encoded updates is kept as. The data is checked
-once, when an update is made, so that no loop runs over damaged data.
+by their int32 indices, which is how a sum of a few encoded updates is stored. The data is checked
+once, when an update is made, because the compiled loops do not check bounds.
 """
 
 import math
@@ -51,7 +51,7 @@ def check_target(target: Any, size: int) -> None:
         raise InputError(f"an update of {size} elements does not fit an array of {target.size}")
 
 
-def _rise_within(indices: NDArray[Any], size: int) -> bool:
+def _are_sorted_indices(indices: NDArray[Any], size: int) -> bool:
     if not len(indices):
         return True
     return bool(indices[0] >= 0 and indices[-1] < size and (indices[1:] > indices[:-1]).all())
@@ -59,9 +59,9 @@ def _rise_within(indices: NDArray[Any], size: int) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Update:
-    """An addend for an array of `size` elements. It is false if it carries no data.
+    """Something to add to an array of `size` elements. It is falsy if it has no data.
 
-    `data` is its bytes. `width` is the bytes of a value: 4 for float32 and 8 for float64.
+    `width` is the size of a value in bytes: 4 for float32 and 8 for float64.
     """
 
     kind: Kind
@@ -73,10 +73,10 @@ class Update:
     def __post_init__(self) -> None:
         if not (isinstance(self.size, int) and self.size >= 0 and self.width in (4, 8)):
             raise InputError("an update's size or width is not valid")
-        if self.data.dtype != np.uint8 or self.data.ndim != 1 or not self._is_sound():
+        if self.data.dtype != np.uint8 or self.data.ndim != 1 or not self._is_valid():
             raise InputError(f"the data is no {self.kind} update of {self.size} elements")
 
-    def _is_sound(self) -> bool:
+    def _is_valid(self) -> bool:
         if self.kind in ("dense", "sparse"):
             if self.kind == "dense" and self.nbytes != self.size * self.width:
                 return False
@@ -84,11 +84,13 @@ class Update:
                 return False
             if not np.isfinite(self._values).all():
                 raise NonFiniteError("an update holds a NaN or an infinity")
-            return _rise_within(self._indices, self.size)
+            return _are_sorted_indices(self._indices, self.size)
         if self.nbytes % 4 or (self.nbytes and not 0 < self.threshold < math.inf):
             return False
         if self.kind == "threshold":
-            return _rise_within(np.abs(self.data.view("<i4").astype(np.int64)) - 1, self.size)
+            return _are_sorted_indices(
+                np.abs(self.data.view("<i4").astype(np.int64)) - 1, self.size
+            )
         words, spare = self.data.view("<u4"), self.size % PER_WORD
         is_whole = self.kind == "bitmap" and len(words) == codecs.bitmap_words(self.size)
         return is_whole and not (spare and int(words[-1]) >> 2 * spare)
@@ -164,12 +166,12 @@ class Update:
 
     @property
     def form(self) -> list[Any]:
-        """All but the data, as plain values."""
+        """The metadata: every field except `data`."""
         return [self.kind, self.size, self.threshold, self.width]
 
     @classmethod
     def from_form(cls, form: Any, data: NDArray[np.uint8]) -> "Update":
-        """An update that came from elsewhere."""
+        """Rebuild an update that was received, from its `form` and data."""
         try:
             kind, size, threshold, width = form
             return cls(

@@ -1,4 +1,4 @@
-"""A group in the shape of a torch process group. The methods' names and arguments are torch's."""
+"""Wraps a group as a torch process group. The methods' names and arguments are torch's."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -48,17 +48,17 @@ class ProcessGroup(dist.ProcessGroup):
     def _start(self, result: Any, inputs: Tensors, call: Callable[..., None], *rest: Any) -> Work:
         return self.queue.submit(lambda: call(self.group, *rest), inputs, result)
 
-    def _one_a_rank(self, tensors: Sequence[Tensor]) -> Tensors:
+    def _one_per_rank(self, tensors: Sequence[Tensor]) -> Tensors:
         if len(tensors) != self.group.size:
             raise InputError(f"{self.group.size} ranks need as many tensors, not {len(tensors)}")
         return list(tensors)
 
-    def _cut(self, tensor: Tensor, sizes: Sequence[int] = ()) -> Tensors:
+    def _split(self, tensor: Tensor, sizes: Sequence[int] = ()) -> Tensors:
         """Views of a piece for each rank: `sizes` rows each, or else equal numbers of elements."""
         if not tensor.is_contiguous():
             raise InputError("a tensor that holds a piece for each rank must be contiguous")
         if sizes:
-            return self._one_a_rank(torch.split(tensor.detach(), list(sizes)))
+            return self._one_per_rank(torch.split(tensor.detach(), list(sizes)))
         length, rest = divmod(tensor.numel(), self.group.size)
         if rest:
             raise InputError(f"{self.group.size} ranks cannot share {tensor.numel()} elements")
@@ -98,36 +98,36 @@ class ProcessGroup(dist.ProcessGroup):
         return self._start(tensors, tensors, operations.broadcast, *tensors, _root(opts))
 
     def allgather(self, outputs: list[Tensors], tensors: Tensors, opts: Any = None) -> Work:  # type: ignore[override]
-        targets = self._one_a_rank(*outputs)
+        targets = self._one_per_rank(*outputs)
         return self._start(targets, tensors, operations.all_gather, targets, *tensors)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
-        return self._start([output], [tensor], operations.all_gather, self._cut(output), tensor)
+        return self._start([output], [tensor], operations.all_gather, self._split(output), tensor)
 
     def gather(self, outputs: list[Tensors], tensors: Tensors, opts: Any = None) -> Work:  # type: ignore[override]
-        targets = self._one_a_rank(*outputs) if self.group.rank == _root(opts) else []
+        targets = self._one_per_rank(*outputs) if self.group.rank == _root(opts) else []
         return self._start(targets, tensors, operations.gather, targets, *tensors, _root(opts))
 
     def scatter(self, outputs: Tensors, tensors: list[Tensors], opts: Any = None) -> Work:  # type: ignore[override]
-        pieces = self._one_a_rank(*tensors) if self.group.rank == _root(opts) else []
+        pieces = self._one_per_rank(*tensors) if self.group.rank == _root(opts) else []
         return self._start(outputs, pieces, operations.scatter, *outputs, pieces, _root(opts))
 
     def reduce_scatter(self, outputs: Tensors, tensors: list[Tensors], opts: Any = None) -> Work:  # type: ignore[override]
-        pieces = self._one_a_rank(*tensors)
+        pieces = self._one_per_rank(*tensors)
         op = _reduction(opts, pieces)
         return self._start(outputs, pieces, operations.reduce_scatter, *outputs, pieces, op)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
-        return self.reduce_scatter([output], [self._cut(tensor.contiguous())], opts)
+        return self.reduce_scatter([output], [self._split(tensor.contiguous())], opts)
 
     def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
-        targets, pieces = self._one_a_rank(outputs), self._one_a_rank(tensors)
+        targets, pieces = self._one_per_rank(outputs), self._one_per_rank(tensors)
         return self._start(targets, pieces, operations.all_to_all, targets, pieces)
 
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, received: list[int], sent: list[int], opts: Any = None
     ) -> Work:
-        targets, pieces = self._cut(output, received), self._cut(tensor.contiguous(), sent)
+        targets, pieces = self._split(output, received), self._split(tensor.contiguous(), sent)
         return self._start([output], pieces, operations.all_to_all, targets, pieces)
 
     def barrier(self, opts: Any = None) -> Work:
@@ -172,12 +172,15 @@ def process_group(group: Group) -> Iterator[dist.ProcessGroup]:
     """`group` as a torch process group, for DistributedDataParallel inside an algorithm.
 
     torch turns an error in the backward pass into a bare RuntimeError. The block raises the group's
-    own error in its place, by which a job tells a lost rank from a bug.
+    own error in its place, so that a job can tell a lost rank from a bug.
+
+        with plait.torch.process_group(task.group) as group:
+            model = DistributedDataParallel(model, process_group=group)
     """
     wrapped = ProcessGroup(group)
     try:
         yield wrapped
-    except (Exception, KeyboardInterrupt) as error:  # a handover is no failure
+    except (Exception, KeyboardInterrupt) as error:  # a handover is not a failure
         wrapped.close(error)
         if type(error) is RuntimeError:
             group.channels.check()  # raises the group's first failure, which may be this one

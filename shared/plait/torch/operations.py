@@ -1,19 +1,22 @@
 """torch's collectives, as blocking calls on a group.
 
-Reductions go in rank order, so every rank gets the same bits, however a tensor is cut into buckets.
-A call's purpose spells out what must be equal on all ranks, so that all of them see a mismatch.
+A group moves only CPU memory, so tensors on other devices are copied through the CPU. They are sent
+as bytes, which also works for bfloat16, a type that NumPy lacks. Reductions go in rank order, so
+all ranks get the same bits however DDP buckets the tensors. Each call's `purpose` names what must
+be equal on all ranks, so that all of them detect a mismatch.
 """
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from plait.collective import Group
-from plait.errors import InputError
-from plait.torch.tensors import describe, fill, from_bytes, on_host, to_bytes
+from plait.errors import InputError, MismatchError
 
 _FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "SUM": torch.add,
@@ -26,8 +29,41 @@ _FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "BXOR": torch.bitwise_xor,
 }
 _GROUP_OPS = {"SUM": "sum", "AVG": "mean", "MIN": "min", "MAX": "max"}
-# Up to here a rank receives fewer bytes by gathering bfloat16 than by reducing it as float32.
+# With up to this many ranks, each receives fewer bytes gathering bfloat16 than reducing float32.
 _MAX_RANKS_TO_GATHER = 4
+
+
+def describe(tensor: Tensor) -> str:
+    return f"{tensor.numel()} of {tensor.dtype}"
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """The tensor as a flat CPU tensor, without a copy if its layout allows."""
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    # With one element or none a tensor counts as contiguous whatever its strides.
+    return dense.as_strided((dense.numel(),), (1,))
+
+
+def to_bytes(tensor: Tensor) -> NDArray[Any]:
+    return on_host(tensor).view(torch.uint8).numpy()
+
+
+def from_bytes(data: NDArray[Any], dtype: torch.dtype) -> Tensor:
+    if not data.size:
+        return torch.empty(0, dtype=dtype)
+    # The data may start at any offset, and torch needs memory that is aligned and writable.
+    is_usable = data.flags.writeable and data.ctypes.data % dtype.itemsize == 0
+    return torch.from_numpy(data if is_usable else np.array(data)).view(dtype)
+
+
+def fill(target: Tensor, elements: Tensor, sender: int) -> None:
+    """Overwrite `target` without autograd noticing, as torch's own backends do."""
+    if describe(elements) != describe(target):
+        raise MismatchError(
+            f"rank {sender} sent {describe(elements)}, for a tensor that holds {describe(target)}"
+        )
+    if elements.data_ptr() != target.data_ptr():
+        target.data.copy_(elements.view(target.shape))
 
 
 def check_reduction(op: str, tensor: Tensor) -> None:
@@ -49,10 +85,10 @@ def _gather_and_fold(group: Group, own: Tensor, op: str) -> Tensor:
 
 
 def _reduced(group: Group, own: Tensor, op: str) -> Tensor:
-    """The reduction of a row on the host, which it may overwrite. bfloat16 is rounded once."""
+    """Reduce a flat CPU tensor, which may be overwritten. bfloat16 is rounded once."""
     is_bfloat = own.dtype == torch.bfloat16
-    is_beyond_numpy = op not in _GROUP_OPS or own.dtype == torch.bool or own.is_complex()
-    if is_beyond_numpy or (is_bfloat and group.size <= _MAX_RANKS_TO_GATHER):
+    needs_torch = op not in _GROUP_OPS or own.dtype == torch.bool or own.is_complex()
+    if needs_torch or (is_bfloat and group.size <= _MAX_RANKS_TO_GATHER):
         return _gather_and_fold(group, own, op)
     wide = own.float() if is_bfloat else own
     array = wide.numpy()
@@ -109,7 +145,7 @@ def scatter(group: Group, output: Tensor, pieces: Sequence[Tensor], root: int) -
 
 
 def _exchange(group: Group, purpose: str, pieces: Sequence[Tensor | None]) -> list[Tensor]:
-    """What each rank had for this one. No rank is sent a piece that is meant for another."""
+    """Each rank's piece for this one. No rank is sent a piece that is meant for another."""
     group.meet(purpose)
     own = [None if piece is None else on_host(piece) for piece in pieces]
     return [group.scatter(own, root) for root in range(group.size)]

@@ -1,7 +1,7 @@
-"""What `init_process_group` and `new_group` call: from a Redis URL to a store, and on to groups.
+"""The hooks that `init_process_group` and `new_group` call, to make a store and process groups.
 
-The ranks join one group at the URL. It holds the store and is the default process group. Every
-further process group is a group of its own, named after that run.
+The ranks join one Plait group at the URL. It holds the store and is the default process group.
+Each further process group is another Plait group, whose name includes the first one's run id.
 """
 
 import atexit
@@ -24,14 +24,14 @@ from plait.torch.store import RedisStore
 _FORM = 'init_method="redis://HOST:PORT/NAME"'
 
 
-class Address(NamedTuple):
+class InitMethod(NamedTuple):
     url: str
     name: str
     rank: int
     size: int
 
 
-def parse(init_method: str) -> Address:
+def parse(init_method: str) -> InitMethod:
     """torch puts a rank and a world size that were given as arguments into the query."""
     parts = urlsplit(init_method)
     query = dict(parse_qsl(parts.query))
@@ -48,7 +48,7 @@ def parse(init_method: str) -> Address:
             raise InputError(f"{argument.upper()} must be a whole number, not {given!r}") from None
 
     rank, size = number("rank"), number("world_size")
-    return Address(parts._replace(path="", query=urlencode(query)).geturl(), name, rank, size)
+    return InitMethod(parts._replace(path="", query=urlencode(query)).geturl(), name, rank, size)
 
 
 def _seconds(timeout: timedelta) -> float | None:
@@ -58,7 +58,7 @@ def _seconds(timeout: timedelta) -> float | None:
 def _at_exit(close: Callable[[BaseException | None], None], *kept: object) -> Callable[[], None]:
     """Close when a script ends without `destroy_process_group`, and tell the others if it raised.
 
-    Until then it also keeps Python objects alive that torch holds only by their C++ halves.
+    It also keeps the `kept` objects alive, since torch's C++ references to them do not.
     """
     owner = os.getpid()
 

@@ -1,8 +1,8 @@
 """torch's key-value store, as one Redis hash.
 
-The hash is among the keys of the group's run, so it starts empty even when the name was used
-before, and it goes with them. A change that depends on the old value leaves a receipt in the same
-transaction, so that one whose reply was lost is not made twice.
+The hash is one of the group's keys, so it starts empty in every run and is deleted with them. Each
+change writes a *receipt* (the rank's change number and result) in the same transaction. If the
+reply is lost, the retry finds the receipt and does not apply the change twice.
 """
 
 import threading
@@ -23,7 +23,7 @@ _VALUE = "value:"
 _LONGEST_PAUSE_SECONDS = 0.1
 
 Change = Callable[[bytes | None], tuple[bytes | None, Any]]
-"""From a key's value to its new one and the caller's answer. None is a key that is not set."""
+"""Maps a key's value to its new value and the call's result. None means that it is not set."""
 
 
 def _encoded(value: str | bytes) -> bytes:
@@ -31,7 +31,7 @@ def _encoded(value: str | bytes) -> bytes:
 
 
 class RedisStore(Store):
-    """The store of the ranks in `group`, which met on the Redis at `url`."""
+    """The store of the ranks in `group`, which joined on the Redis at `url`."""
 
     def __init__(self, url: str, group: Group) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class RedisStore(Store):
         self._shard = self._membership.shards[0]
         self._hash = self._membership.keys.key(Stream(0), "store", self._shard.tag)
         self._receipt = f"receipt:{group.rank}"
-        self._changes = 0
+        self._change_number = 0
         self._lock = threading.Lock()
 
         def create(client: Any) -> None:
@@ -65,10 +65,10 @@ class RedisStore(Store):
     def _change(self, key: str, change: Change) -> Any:
         def transact(batch: Any) -> Any:
             (number, answer), [old] = self._read(batch, [key])
-            if number != self._changes:
+            if number != self._change_number:
                 new, answer = change(old)
                 batch.multi()
-                batch.hset(self._hash, self._receipt, msgpack.packb([self._changes, answer]))
+                batch.hset(self._hash, self._receipt, msgpack.packb([self._change_number, answer]))
                 if new is None:
                     batch.hdel(self._hash, _VALUE + key)
                 else:
@@ -76,7 +76,7 @@ class RedisStore(Store):
             return answer
 
         with self._lock:
-            self._changes += 1
+            self._change_number += 1
             return self._shard.call(
                 lambda client: client.transaction(transact, self._hash, value_from_callable=True)
             )
@@ -85,7 +85,7 @@ class RedisStore(Store):
         self, keys: Sequence[str], timeout: timedelta, setters: Collection[int] = ()
     ) -> list[bytes]:
         """The keys' values. It gives up once a rank fails, or none that may set them is left."""
-        others = [rank for rank in range(self.group.size) if rank != self.group.rank]
+        others = self._membership.others
         began, seconds, pause = time.monotonic(), timeout.total_seconds(), 0.001
         gone: dict[int, Any] = {}
         while None in (found := self._values(keys)):
@@ -147,5 +147,5 @@ class RedisStore(Store):
         """This one, since any thread may use it."""
         return self
 
-    # The names by which torch's C++ side looks for them.
+    # The names that torch's C++ side calls.
     deleteKey, getNumKeys = delete_key, num_keys

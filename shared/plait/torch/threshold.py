@@ -1,9 +1,9 @@
 """Threshold compression with error feedback, as a communication hook for DDP.
 
-DDP rebuilds its buckets after a model's first step, so a resumed run takes one step with other
-buckets than the run before it had. Nothing here depends on them: each parameter has an encoder of
-its own, and the ranks' updates are added in rank order. A parameter is known in a checkpoint by its
-place in that first step, which is the same in every run of a model.
+DDP rebuilds its buckets after a model's first step, so a resumed run takes one step with different
+buckets than the original run did. Nothing here depends on the buckets: each parameter has its own
+encoder, and the ranks' updates are added in rank order. A checkpoint identifies a parameter by its
+position in that first step, which is the same in every run of a model.
 """
 
 from collections.abc import Mapping
@@ -22,15 +22,41 @@ from plait.errors import InputError, UsageError
 from plait.tail import NonFiniteError, ThresholdEncoder, Update
 from plait.torch import operations
 from plait.torch.backend import ProcessGroup
-from plait.torch.rounding import RoundingEncoder
-from plait.torch.tensors import fill, on_host
+from plait.torch.operations import fill, from_bytes, on_host, to_bytes
 
 _NOTHING, _NOT_FINITE = b"", None
 
 
+class RoundingEncoder:
+    """Sends every element as bfloat16, and adds the rounding error to the next gradient."""
+
+    def __init__(self, size: int) -> None:
+        self._residual: NDArray[Any] = np.zeros(size, np.float32)
+
+    def encode(self, gradient: NDArray[Any]) -> bytes:
+        exact = self._residual + gradient
+        rounded = torch.from_numpy(exact).bfloat16()
+        sent = rounded.float().numpy()
+        if not np.isfinite(sent).all():
+            raise NonFiniteError("a gradient holds a NaN or an infinity")
+        self._residual = exact - sent
+        return to_bytes(rounded).tobytes()
+
+    @staticmethod
+    def add_into(message: bytes, target: NDArray[Any], scale: float) -> None:
+        sent = from_bytes(np.frombuffer(message, np.uint8), torch.bfloat16).float().numpy()
+        target += sent.astype(target.dtype, copy=False) * scale
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"residual": self._residual.copy()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._residual = np.array(state["residual"])
+
+
 @dataclass
 class _Slot:
-    """One parameter, with the bucket where it was first seen."""
+    """One parameter's encoder, with the bucket where the parameter was first seen."""
 
     bucket: int
     shape: list[int]
@@ -44,6 +70,8 @@ class ThresholdState:
     fewer than `min_elements` is sent whole, as bfloat16: biases and output layers cost little, and
     momentum overshoots where their gradients come late. `clip` bounds the residual to that many
     thresholds.
+
+        model.register_comm_hook(plait.torch.ThresholdState(), plait.torch.threshold_hook)
     """
 
     def __init__(
@@ -60,7 +88,7 @@ class ThresholdState:
         self._options: dict[str, Any] = {"fraction": fraction, "clip": clip}
         self._min_elements = min_elements
         self._slots: list[_Slot] = []
-        self._places: dict[Tensor, int] = {}
+        self._indices: dict[Tensor, int] = {}
         ThresholdEncoder(1, **self._options)  # refuses bad options now, and not in a backward pass
 
     def state_dict(self) -> dict[str, Any]:
@@ -79,13 +107,13 @@ class ThresholdState:
         return {"parameters": parameters, "bytes_sent": self.bytes_sent}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a `state_dict` of the same rank, model and DDP options."""
+        """Restore a `state_dict` of the same rank, model and DDP options."""
         slots = [self._new_slot(p["bucket"], p["shape"], p["encoder"]) for p in state["parameters"]]
-        for parameter, place in self._places.items():
-            if place < len(slots):
-                _check_fit(slots[place], self._slots[place].bucket, parameter)
+        for parameter, index in self._indices.items():
+            if index < len(slots):
+                _check_fit(slots[index], self._slots[index].bucket, parameter)
         unsaved = [self._new_slot(s.bucket, s.shape) for s in self._slots[len(slots) :]]
-        self._slots = slots + unsaved[: max(len(self._places) - len(slots), 0)]
+        self._slots = slots + unsaved[: max(len(self._indices) - len(slots), 0)]
         self.bytes_sent = state["bytes_sent"]
 
     def _new_slot(self, bucket: int, shape: list[int], saved: Any = None) -> _Slot:
@@ -99,13 +127,13 @@ class ThresholdState:
         return _Slot(bucket, list(shape), encoder)
 
     def _slot(self, parameter: Tensor, bucket: int) -> _Slot:
-        if parameter not in self._places:
-            place = len(self._places)
-            if place == len(self._slots):
+        if parameter not in self._indices:
+            index = len(self._indices)
+            if index == len(self._slots):
                 self._slots.append(self._new_slot(bucket, list(parameter.shape)))
-            _check_fit(self._slots[place], bucket, parameter)
-            self._places[parameter] = place
-        return self._slots[self._places[parameter]]
+            _check_fit(self._slots[index], bucket, parameter)
+            self._indices[parameter] = index
+        return self._slots[self._indices[parameter]]
 
     def _backend(self) -> ProcessGroup:
         backend = dist.group.WORLD if self.process_group is None else self.process_group
@@ -127,7 +155,7 @@ def _check_fit(slot: _Slot, bucket: int, parameter: Tensor) -> None:
 
 
 def _encode(slot: _Slot, gradient: NDArray[Any]) -> bytes | None:
-    # DDP throws away what arrives for a parameter that no rank used, so its residual must wait.
+    # DDP discards the result for a parameter that no rank used, so send nothing of its residual.
     if not gradient.any():
         return _NOTHING
     try:
@@ -159,19 +187,15 @@ def _average(group: Group, state: ThresholdState, slots: list[_Slot], buffer: Te
     fill(buffer, flat.to(buffer.dtype), group.rank)
 
 
-def _average_whole(group: Group, buffer: Tensor) -> None:
-    operations.all_reduce(group, buffer.div_(group.size), "SUM")
-
-
 def threshold_hook(state: ThresholdState, bucket: GradBucket) -> torch.futures.Future[Tensor]:
     """Replace a bucket's gradients by the mean of the ranks' threshold-encoded ones."""
     backend, buffer = state._backend(), bucket.buffer()
-    is_whole = buffer.is_sparse or buffer.is_complex()
-    slots = [] if is_whole else [state._slot(p, bucket.index()) for p in bucket.parameters()]
+    is_uncompressed = buffer.is_sparse or buffer.is_complex()
+    slots = [] if is_uncompressed else [state._slot(p, bucket.index()) for p in bucket.parameters()]
 
     def average() -> None:
-        if is_whole:
-            _average_whole(backend.group, buffer)
+        if is_uncompressed:
+            operations.all_reduce(backend.group, buffer.div_(backend.group.size), "SUM")
         else:
             _average(backend.group, state, slots, buffer)
 

@@ -1,8 +1,8 @@
-"""Runs a group's collectives in order on a thread of their own, beside the backward pass.
+"""Runs a group's collectives in order on a separate thread, so they overlap the backward pass.
 
-A future's callbacks run on that thread too. Some start a collective and wait for it, as PowerSGD's
-do, so one that is started there runs at once. A chain of callbacks thus comes before the next
-queued call on every rank, whichever thread happens to run it.
+A future's callbacks run on that thread too. Some callbacks, such as PowerSGD's, start a collective
+and wait for it. A collective started on that thread therefore runs at once, ahead of the queue. So
+a chain of callbacks finishes before the next queued call, in the same order on every rank.
 """
 
 import queue
@@ -105,7 +105,7 @@ class WorkQueue:
             del call  # it holds the tensors
 
     def close(self, error: BaseException | None) -> None:
-        """Finish the calls that were started or, after an error, break them off."""
+        """Finish the queued calls or, after an error, abort them."""
         with self._lock:
             self._is_closed = True
             self._calls.put(None)

@@ -1,9 +1,9 @@
-"""Ordered messages of any size between each pair of ranks, delivered once.
+"""Ordered messages of any size between each pair of ranks, each delivered once.
 
-A message is cut into chunks and put together again before it is delivered. Each chunk says how far
-its writer has read the opposite stream, which lets the other side trim and send more. Redis holds
-at most a window for each pair. One thread reads all of a rank's streams and never waits for a peer;
-what does not fit the window waits in the sender's memory. A rank's inbox is one lane, its own.
+A message is cut into chunks, and reassembled before delivery. For flow control, each chunk says how
+far its writer has read the opposite stream, which lets the other side trim that stream and send
+more. Redis holds at most one window of bytes for each pair, and the rest waits in the sender's
+memory. One thread reads all of a rank's incoming streams, which share the lane of its rank number.
 """
 
 import threading
@@ -23,12 +23,12 @@ Message = dict[str, Any]
 
 _CHUNK_BYTES = (512 << 10) - 512
 _WINDOWS_BYTES = 8 << 20
-_ENTRY_BYTES = 4 << 10  # what an entry counts for beyond its data, so that small ones add up too
-_ENTRIES_A_READ = 16
+_ENTRY_BYTES = 4 << 10  # overhead charged to the window for each entry, however small
+_ENTRIES_PER_READ = 16
 
 
-class _Bytes:
-    """A file of buffers that are never copied."""
+class _BufferQueue:
+    """A file-like queue of buffers, which are never copied."""
 
     def __init__(self) -> None:
         self.pieces: deque[memoryview] = deque()
@@ -63,15 +63,15 @@ class _Written(NamedTuple):
 @dataclass
 class _Peer:
     rank: int
-    outbox: deque[tuple[_Bytes, bool]] = field(default_factory=deque)
+    outbox: deque[tuple[_BufferQueue, bool]] = field(default_factory=deque)
     unread: deque[_Written] = field(default_factory=deque)
     unread_bytes: int = 0
     written: int = 0
     sent: int = 0
     delivered: int = 0
-    inbox: _Bytes = field(default_factory=_Bytes)
+    inbox: _BufferQueue = field(default_factory=_BufferQueue)
     read: int = 0
-    untold_bytes: int = 0
+    unreported_bytes: int = 0
     wants_receipt: bool = False
 
 
@@ -79,8 +79,8 @@ class _Stopped(Exception):
     pass
 
 
-class Links:
-    """One rank's ends. `deliver` gets each message with its sender; `wake` follows any news."""
+class Messenger:
+    """One rank's endpoint. `deliver` gets each sender and message; `wake` runs after each read."""
 
     def __init__(
         self,
@@ -91,10 +91,10 @@ class Links:
     ) -> None:
         member = channels.membership
         self._channels, self._rank, self._deliver, self._wake = channels, member.rank, deliver, wake
-        self._peers = {rank: _Peer(rank) for rank in range(member.size) if rank != member.rank}
+        self._peers = {rank: _Peer(rank) for rank in member.others}
         self._window = max(_WINDOWS_BYTES // member.size, 2 * _CHUNK_BYTES)
         self._writer = channels.writer(channel)
-        # Silence is no fault here: a host may be asked nothing for hours.
+        # This reader has no timeout, because a host may get no request for hours.
         self._reader = StreamReader(member.shards, member.keys, channel, self._idle)
         self._lock = threading.Lock()
         self._is_stopped = False
@@ -107,17 +107,17 @@ class Links:
     def send(self, rank: int, message: Message, *, receipt: bool = False) -> int:
         """Queue a message, whose arrays must not change, and return its number.
 
-        With `receipt` the peer says at once when it has delivered it.
+        With `receipt`, the peer acknowledges it as soon as it is delivered.
         """
         if rank == self._rank:
             self._deliver(rank, message)
             return 0
-        content, peer = _Bytes(), self._peers[rank]
+        content, peer = _BufferQueue(), self._peers[rank]
         values.dump(message, cast(IO[bytes], content))
         with self._lock:
             peer.outbox.append((content, receipt))
             peer.sent += 1
-            self._pump(peer)
+            self._send_queued(peer)
             return peer.sent
 
     def has_delivered(self, rank: int, number: int) -> bool:
@@ -130,9 +130,9 @@ class Links:
     def _write(self, peer: _Peer, head: Message, data: list[Buffer]) -> None:
         head["read"] = peer.read
         peer.written = self._writer.send(peer.rank, head, *data, lane=peer.rank)
-        peer.untold_bytes, peer.wants_receipt = 0, False
+        peer.unreported_bytes, peer.wants_receipt = 0, False
 
-    def _pump(self, peer: _Peer) -> None:
+    def _send_queued(self, peer: _Peer) -> None:
         while peer.outbox and peer.unread_bytes < self._window:
             content, receipt = peer.outbox[0]
             data = content.chunk()
@@ -142,17 +142,17 @@ class Links:
             cost = sum(map(len, data)) + _ENTRY_BYTES
             peer.unread.append(_Written(peer.written, self._writer.sent, cost, is_last))
             peer.unread_bytes += cost
-        if peer.wants_receipt or peer.untold_bytes >= self._window // 2:
+        if peer.wants_receipt or peer.unreported_bytes >= self._window // 2:
             self._write(peer, {}, [])
 
-    def _take(self, peer: _Peer, frame: Frame) -> None:
+    def _receive(self, peer: _Peer, frame: Frame) -> None:
         peer.inbox.write(frame.data)
         if frame.head.get("last"):
             self._deliver(peer.rank, values.load(cast(IO[bytes], peer.inbox)))
         with self._lock:
             peer.read += 1
             if frame.data:
-                peer.untold_bytes += len(frame.data) + _ENTRY_BYTES
+                peer.unreported_bytes += len(frame.data) + _ENTRY_BYTES
                 peer.wants_receipt |= frame.head["receipt"]
             while peer.unread and peer.unread[0].number <= frame.head["read"]:
                 written = peer.unread.popleft()
@@ -160,14 +160,14 @@ class Links:
                 peer.delivered += written.ends_message
                 self._writer.wait_for_acks(written.serial)
             self._writer.release(peer.rank, frame.head["read"], lane=peer.rank)
-            self._pump(peer)
+            self._send_queued(peer)
 
     def _serve(self) -> None:
         streams = [Stream(rank, self._rank, self._rank) for rank in self._peers]
         try:
             while streams and not self._is_stopped:
-                for stream, frame in self._reader.receive(streams, count=_ENTRIES_A_READ):
-                    self._take(self._peers[stream.writer], frame)
+                for stream, frame in self._reader.receive(streams, count=_ENTRIES_PER_READ):
+                    self._receive(self._peers[stream.writer], frame)
                 self._wake()
         except Exception as error:
             if not self._is_stopped:
@@ -180,7 +180,7 @@ class Links:
         self.wait_for_acks()
 
     def wait_for_acks(self) -> None:
-        """See that Redis has every write, and repeat any that a cut connection lost."""
+        """Wait until Redis has every write, repeating any that a lost connection dropped."""
         with self._lock:
             self._writer.wait_for_acks()
 
