@@ -19,6 +19,10 @@ class Recorder:
     def __init__(self, group, sent):
         self.rank, self.size, self._group, self._sent = group.rank, group.size, group, sent
 
+    def all_reduce(self, value, **options):
+        self._sent.append(value.tolist())
+        return self._group.all_reduce(value, **options)
+
     def meet(self, purpose, value):
         self._sent.append(value)
         return self._group.meet(purpose, value)
@@ -121,6 +125,34 @@ def test_a_disagreement_names_its_place_and_sends_no_cell(agree, sent, files, re
     with pytest.raises(DataError, match=message):
         agree(files, lambda columns: columns.frame(["a"]), **read)
     assert "secret" not in repr(sent)
+
+
+def test_a_column_of_words_tells_nothing_of_its_odd_word(agree, sent):
+    def messages(odd, line):
+        cells = ["not detected"] * 30 + ["pending"] * 30
+        cells[line] = odd
+        sent.clear()
+        files = ["hiv,n\n" + "".join(f"{cell},1\n" for cell in cells)]
+        assert agree(files, lambda c: c.types(["hiv"]), GUARDED) == [{"hiv": "text"}]
+        return list(sent)
+
+    plain = messages("pending", 0)
+    for line, odd in enumerate(["detected", "true", "inf", "None", "?", "2024-01-31", ""]):
+        assert messages(odd, 7 * line) == plain
+
+
+@pytest.mark.parametrize(
+    ("files", "sums"),
+    [
+        (["a" * 20 + "5", "a" * 20], []),
+        (["a" * 20 + "5", "a" + "5" * 9], [[-8], [19]]),
+    ],
+)
+def test_counts_are_added_only_where_sites_lean_different_ways(agree, sent, files, sums):
+    files = ["v,n\n" + "".join(f"{cell},1\n" for cell in cells) for cells in files]
+    assert agree(files, lambda c: c.types(["v"]), GUARDED)[0] == {"v": "text"}
+    told = [message for message in sent if isinstance(message, list)]
+    assert sorted(m for m in told if {type(value) for value in m} != {bool}) == sums
 
 
 def test_a_fault_in_an_unused_column_shows_in_the_schema_only(agree):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from plait.errors import InputError
 from plait.formula.evaluate import evaluate, type_of
-from plait.formula.expression import parse_expression
+from plait.formula.expression import SAVED, parse_expression
 from plait.formula.terms import parse_formula
 
 NA = np.nan
@@ -35,6 +35,8 @@ def value(source):
         ("x ^ -1 * 4", [4, 2, NA]),
         ("x ** 0", [1, 1, NA]),
         ("-`a b` % 3", [0, 1, 1]),
+        ("2 * (x %% 2) + 3 %% x * 2", [2, 2, NA]),
+        ("2 * x % 3", [2, 1, NA]),
         ("np.log(exp(x))", [1, 2, NA]),
         ("x > 1", [0, 1, NA]),
         ("x != 1", [0, 1, NA]),
@@ -54,6 +56,10 @@ def value(source):
 )
 def test_operators_bind_as_usual_and_missing_values_spread(source, expected):
     np.testing.assert_allclose(value(source), expected)
+
+
+def test_a_saved_model_keeps_the_precedence_that_it_was_fitted_with():
+    np.testing.assert_equal(evaluate(parse_expression("2 * x %% 3", SAVED), COLUMNS, 3), [2, 1, NA])
 
 
 def test_a_choice_can_be_text():
@@ -76,6 +82,8 @@ def test_a_choice_can_be_text():
         ("(" * 500 + "x" + ")" * 500, "nested"),
         ("x" + "+x" * 5000, "chains more than"),
         ("t > 1", "cannot mix the text column 't' with a number"),
+        ("2 * x %% 3", "R and Python differ"),
+        ("x + 1 %in% c(2)", "add brackets"),
         ("log(t)", "needs numbers"),
         ("x and t == 'u'", "needs a condition"),
     ],

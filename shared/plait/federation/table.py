@@ -230,9 +230,10 @@ class FederatedTable:
         options = MatrixOptions(key=key, missing="impute" if fills else "drop")
         weight = column_or_expression(selection, weights, "weights")
         request = MatrixRequest(formula, options, weight, plain=encoding.sparse_columns)
-        self._load(selection, request)
+        self._load(selection, request, [n for n, type in encoding.types.items() if type == "date"])
         for name, kind in selection.types.items():
-            if ((fitted := encoding.types.get(name, kind)) == "text") != (kind == "text"):
+            fitted = encoding.types.get(name, kind)
+            if (fitted in ("text", "date")) != (kind in ("text", "date")):
                 raise DataError(f"{name!r} is a {kind} column here, and was {fitted} in the model")
         counts = select_rows(selection, request, request.row_variables)
         design = build_design(selection, request, encoding, counts, unknown)
@@ -246,10 +247,12 @@ class FederatedTable:
     def _selection(self) -> RowSelection:
         return RowSelection(self.gate, self.columns, self.axis)
 
-    def _load(self, selection: RowSelection, request: MatrixRequest) -> None:
+    def _load(
+        self, selection: RowSelection, request: MatrixRequest, dates: Sequence[str] = ()
+    ) -> None:
         if request.options.key is not None and self.axis == "columns":
             compare_keys(self.gate, self.columns, request.options.key)
-        selection.load([*request.predictors, *request.row_variables], self._conditions)
+        selection.load([*request.predictors, *request.row_variables], self._conditions, dates)
 
 
 def _clauses(condition: Expression) -> Iterator[Expression]:

@@ -6,6 +6,7 @@ though `x > 0 or true` is true.
 """
 
 import operator
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -52,12 +53,17 @@ _COMPARE = {
     ">": operator.gt,
     ">=": operator.ge,
 }
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_NUMBERS_AS_DATES = (
+    "; for dates such as 20240131, set `types` to date and `date_format` to '%Y%m%d' "
+    "(a spreadsheet's serial numbers must be saved as dates)"
+)
 
 
 def type_of(expression: Expression, types: Mapping[str, ColumnType]) -> ColumnType:
-    """Check an expression against its columns' types, which needs no rows."""
+    """Check an expression against its columns' types. Dates count as text."""
     if isinstance(expression, Name):
-        return types[expression.name]
+        return "text" if types[expression.name] == "date" else types[expression.name]
     if isinstance(expression, Constant):
         value = expression.value
         return "text" if isinstance(value, str) else "boolean" if type(value) is bool else "number"
@@ -74,7 +80,10 @@ def type_of(expression: Expression, types: Mapping[str, ColumnType]) -> ColumnTy
     text = [_describe(*pair) for pair in typed if pair[1] == "text"]
     if function in (*COMPARISONS, "in", "ifelse", "is_missing"):
         if text and (others := [_describe(*pair) for pair in typed if pair[1] != "text"]):
-            raise InputError(f"`{function}` cannot mix {text[0]} with {others[0]}")
+            problem = f"`{function}` cannot mix {text[0]} with {others[0]}"
+            if any(isinstance(a, Constant) and _DATE.match(str(a.value)) for a, _ in typed):
+                problem += _NUMBERS_AS_DATES
+            raise InputError(problem)
         if function != "ifelse":
             return "boolean"
         return typed[0][1] if typed[0][1] == typed[1][1] else "number"
@@ -131,6 +140,8 @@ def _evaluate(expression: Expression, columns: Mapping[str, Values]) -> Any:
         return _truth(_COMPARE[expression.function](left, right), left, right)
     if expression.function == "is_missing":
         return is_missing(arguments[0]).astype(np.float64)
+    if expression.function == "day":  # No user writes this: it drops the time from a date.
+        return arguments[0].str.replace(r"^(\d{4}-\d\d-\d\d) .*", "$1")
     if expression.function == "ifelse":
         return _choose(*arguments)
     return _ARITHMETIC[expression.function](*arguments)

@@ -45,8 +45,13 @@ _BINDING = {
     **dict.fromkeys(COMPARISONS, 4),
 }
 _NOT, _SIGN = 3, 7
+# R applies these before the listed operators on their left, and Python after them.
+_NEEDS_BRACKETS_AFTER = {"%%": ("*", "/"), "%in%": ("*", "/", "+", "-", *COMPARISONS)}
+_STEPS = (*COMPARISONS, "in", "%", "floor", "ceil")
 _TRUTHS = {word: word[0] in "tT" for word in ("true", "True", "TRUE", "false", "False", "FALSE")}
 _MAX_HEIGHT = 150
+SAVED = "model"
+"""The `what` of an expression in a saved model, which keeps the meaning that it was fitted with."""
 
 
 @dataclass(frozen=True)
@@ -85,13 +90,29 @@ def names_in(expression: Expression) -> Iterator[str]:
             yield from names_in(argument)
 
 
+def rounding_matters_in(expression: Expression) -> Iterator[str]:
+    """The columns in which a rounding error could change the value by a whole step."""
+    if isinstance(expression, Call) and expression.function in _STEPS:
+        yield from names_in(expression)
+    elif isinstance(expression, Call):
+        for argument in expression.arguments:
+            yield from rounding_matters_in(argument)
+
+
 def read_expression(tokens: Tokens, above: int = 0) -> Expression:
     """Read as far as operators bind more tightly than `above`."""
     with tokens.nested():
         left = _read_signed(tokens)
         compared: Expression | None = None  # the middle of a chain such as 40 <= age < 65
+        previous = ""
         while _BINDING.get(operator := _spelling(tokens.peek()), 0) > above:
-            tokens.take()
+            written = tokens.peek().text
+            if previous in _NEEDS_BRACKETS_AFTER.get(written, ()) and tokens.what != SAVED:
+                raise tokens.error(
+                    f"R and Python differ on whether {previous} or {written} comes first; add "
+                    f"brackets, as in (a {previous} b) {written} c or a {previous} (b {written} c)"
+                )
+            previous = tokens.take().text
             if operator in ("in", "not"):
                 left, compared = _read_membership(tokens, left, negated=operator == "not"), None
                 continue

@@ -38,7 +38,7 @@ class Tokens:
     def __init__(self, source: str, what: str) -> None:
         if len(source) > MAX_LENGTH:
             raise InputError(f"the {what} is longer than {MAX_LENGTH:,} characters")
-        self._source, self._what = source, what
+        self._source, self.what = source, what
         self._tokens = [Token(str(m.lastgroup), m[0], m.start()) for m in _TOKEN.finditer(source)]
         self._tokens.append(Token("end", "", len(source)))
         self._at = self._depth = 0
@@ -87,4 +87,4 @@ class Tokens:
 
     def error(self, message: str, token: Token | None = None) -> InputError:
         place = (token or self.peek()).start + 1
-        return InputError(f"bad {self._what} at character {place}: {message}")
+        return InputError(f"bad {self.what} at character {place}: {message}")

@@ -1,7 +1,6 @@
 """One part's rows, from one file or many, as columns of a given type."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 import polars as pl
@@ -11,12 +10,13 @@ from scipy.sparse import csr_array, hstack, vstack
 from plait.errors import DataError
 from plait.readers.formats.sparse import SparseTable, is_feature
 from plait.readers.formats.table import Table
+from plait.readers.formats.typed import FrameTable
 from plait.readers.names import Names, fold
 from plait.readers.paths import share_range
-from plait.readers.types import cells
+from plait.readers.types import cells, dates
 from plait.readers.types.cells import DEFAULT_MISSING, Cells, Kind
-from plait.readers.types.tally import INFINITE, Tally
-from plait.spec.read import ColumnType, ReadOptions
+from plait.readers.types.inference import INFINITE, Reading, Tally
+from plait.spec.read import ReadOptions
 
 _BATCH_CELLS = 2 << 20
 
@@ -55,7 +55,13 @@ class Contents:
         }
         types = {n: t for table in tables for n, t in table.types.items()} | (options.types or {})
         self._declared = {names.find(n) or fold(n): t for n, t in types.items()}
-        self.named_in_options = [name for name in [*missing, *(options.types or {})] if name != "*"]
+        given = options.date_format
+        formats = {"*": given} if isinstance(given, str) else given or {}
+        self._date_formats = {names.find(name) or fold(name): f for name, f in formats.items()}
+        named = [*missing, *(options.types or {}), *formats]
+        self.named_in_options = [name for name in named if name != "*"]
+        self.date_warnings: dict[str, set[str]] = {}
+        """For each column that has been read as dates, the warnings of `dates` that apply."""
 
     def is_numeric(self, name: str) -> bool:
         """Whether a column is known to hold numbers without a look at its cells."""
@@ -70,8 +76,14 @@ class Contents:
         for batch in self.batches(names):
             for table in self._tables:
                 for name, (parsed, is_text) in zip(batch, self._parse(table, batch), strict=True):
-                    result[name].append(_tally(table, parsed, self._declared.get(name), is_text))
+                    result[name].append(self._tally(table, name, parsed, is_text))
         return result
+
+    def holds_dates(self, name: str) -> bool:
+        """Whether some cell of a column looks like a date."""
+        format = self._date_format(name)
+        levels = self._text({name: (name, Reading("text"))})[name].drop_nulls().unique()
+        return any(dates.is_date(level, format) for level in levels)
 
     def batches(self, names: Sequence[str]) -> Iterator[Sequence[str]]:
         """The names, as many at a time as make a small load."""
@@ -80,19 +92,17 @@ class Contents:
             step = max(step, len(names) // 8)  # Every batch is one more pass over the text.
         return (names[start : start + step] for start in range(0, len(names), step))
 
-    def numbers(self, names: Sequence[str]) -> list[NDArray[np.float64]]:
-        """Columns whose type is number or boolean, with NaN for what is missing."""
-        pieces = [self._numbers(table, names) for table in self._tables] if names else []
-        if len(pieces) == 1:
-            return pieces[0]
-        return [np.concatenate([[], *(piece[at] for piece in pieces)]) for at in range(len(names))]
-
-    def frame(self, columns: Mapping[str, tuple[str, ColumnType]]) -> pl.DataFrame:
-        """A frame with a column for each label, which maps to a name and its type."""
-        numeric = {label: name for label, (name, type) in columns.items() if type != "text"}
-        text = {label: name for label, (name, type) in columns.items() if type == "text"}
-        loaded = dict(zip(text, self._text(list(text.values())), strict=True))
-        for label, values in zip(numeric, self.numbers(list(numeric.values())), strict=True):
+    def frame(self, columns: Mapping[str, tuple[str, Reading]]) -> pl.DataFrame:
+        """A frame with a column for each label, which maps to a name and how to read it."""
+        text = {label: use for label, use in columns.items() if use[1].type in ("text", "date")}
+        loaded = self._text(text)
+        numeric = {label: use for label, use in columns.items() if label not in text}
+        names = [name for name, _ in numeric.values()]
+        exact = {name for name, reading in numeric.values() if reading.form != "stored"}
+        files = [self._numbers(table, names, exact) for table in self._tables] if names else []
+        for at, label in enumerate(numeric):
+            pieces = [file[at] for file in files]
+            values = pieces[0] if len(pieces) == 1 else np.concatenate([[], *pieces])
             loaded[label] = pl.Series(values, nan_to_null=bool(np.isnan(values).any()))
         return pl.DataFrame({label: loaded[label] for label in columns})
 
@@ -123,6 +133,26 @@ class Contents:
     def _markers(self, name: str) -> frozenset[str]:
         return self._missing.get(name, self._common)
 
+    def _date_format(self, name: str) -> str | None:
+        return self._date_formats.get(name) or self._date_formats.get("*")
+
+    def _tally(self, table: Table, name: str, parsed: Cells, is_text: bool) -> Tally:
+        counts = np.bincount(parsed.kinds, minlength=len(Kind)).tolist()
+        counts[Kind.MISSING] = 0
+        first = [
+            table.place(int((parsed.kinds == kind).argmax())) if count else None
+            for kind, count in enumerate(counts)
+        ]
+        return Tally(
+            counts=counts,
+            first=first,
+            declared=self._declared.get(name),
+            stored_as="text" if is_text else "number" if table.is_typed else None,
+            has_date_format=self._date_format(name) is not None,
+            min_digits=parsed.min_digits,
+            has_point_zero=parsed.has_point_zero,
+        )
+
     def _parse(self, table: Table, names: Sequence[str]) -> list[tuple[Cells, bool]]:
         """Each column's cells, and whether a typed format stores them as text."""
         found = {name: self._parsed[table, name] for name in names if (table, name) in self._parsed}
@@ -139,14 +169,18 @@ class Contents:
             self._parsed.update({(table, name): found[name] for name in new})
         return [(found[name], table.is_typed and name in text) for name in names]
 
-    def _numbers(self, table: Table, names: Sequence[str]) -> list[NDArray[np.float64]]:
-        is_plain = all(
-            table.is_numeric(own) and not cells.marked_numbers(self._markers(name))
-            for name, own in zip(names, self._own(table, names), strict=True)
-        )
-        if is_plain:
-            columns = [c.cast(pl.Float64).to_numpy() for c in table.read(self._own(table, names))]
+    def _numbers(
+        self, table: Table, names: Sequence[str], exact: Collection[str] = ()
+    ) -> list[NDArray[np.float64]]:
+        if table.is_typed:
+            columns = [
+                cells.parse_text([column], [self._markers(name)], table.notation)[0].values
+                if column.dtype == pl.String
+                else cells.typed_numbers(column, self._markers(name), name in exact)
+                for name, column in zip(names, table.read(self._own(table, names)), strict=True)
+            ]
         else:
+            self._own(table, names)
             columns = [parsed.values for parsed, _ in self._parse(table, names)]
         for name, values in zip(names, columns, strict=True):
             if (is_infinite := np.isinf(values)).any():
@@ -154,13 +188,36 @@ class Contents:
                 raise DataError(f"{place}, column {name!r}: {INFINITE}")
         return columns
 
-    def _text(self, names: Sequence[str]) -> list[pl.Series]:
-        pieces: list[list[pl.Series]] = [[pl.Series(dtype=pl.String)] for _ in names]
-        for table in self._tables if names else []:
-            columns = table.read(self._own(table, names))
-            for piece, name, column in zip(pieces, names, columns, strict=True):
-                piece.append(cells.as_text(column, self._markers(name)))
-        return [pl.concat(piece) for piece in pieces]
+    def _text(self, columns: Mapping[str, tuple[str, Reading]]) -> dict[str, pl.Series]:
+        pieces = {label: [pl.Series(dtype=pl.String)] for label in columns}
+        for table in self._tables if columns else []:
+            stored = table.read(self._own(table, [name for name, _ in columns.values()]))
+            for (label, (name, reading)), column in zip(columns.items(), stored, strict=True):
+                notation = table.notation if reading.form == "numbers" else None
+                levels = cells.as_text(column, self._markers(name), notation)
+                if reading.form == "dates":
+                    levels = self._dates(table, name, levels, keep_words=reading.type != "date")
+                pieces[label].append(levels)
+        return {label: pl.concat(piece) for label, piece in pieces.items()}
+
+    def _dates(self, table: Table, name: str, levels: pl.Series, keep_words: bool) -> pl.Series:
+        """One file's column with its dates in the standard spelling."""
+        warnings = self.date_warnings.setdefault(name, set())
+        format = self._date_format(name)
+        if isinstance(table, FrameTable):
+            dtype = table.dtypes[self._spellings[table][name]]
+            format = None if dtype.is_temporal() else format
+            if getattr(dtype, "time_zone", None) not in (None, "UTC"):
+                warnings.add(dates.ZONE_WARNING)
+        written = levels.drop_nulls().unique(maintain_order=True)
+        try:
+            read = dates.read_dates(written.to_list(), format, keep_words=keep_words)
+        except dates.DateError as error:
+            row = int((levels == written[error.position]).arg_true()[0])
+            raise DataError(f"{table.place(row)}, column {name!r}: {error}") from None
+        warnings |= read.warnings
+        spelled = cells.as_text(pl.Series(read.spellings, dtype=pl.String), self._markers(name))
+        return levels.replace(written, spelled)
 
     def _sparse(self, table: Table, names: Sequence[str]) -> csr_array:
         if not isinstance(table, SparseTable):
@@ -199,19 +256,3 @@ def _cut(tables: Sequence[Table], wanted: range) -> list[Table]:
             if len(rows) < size:
                 table.narrow(rows)
     return kept
-
-
-def _tally(table: Table, parsed: Cells, declared: ColumnType | None, is_text: bool) -> Tally:
-    counts: list[Any] = np.bincount(parsed.kinds, minlength=len(Kind)).tolist()
-    counts[Kind.MISSING] = 0
-    first = [
-        table.place(int((parsed.kinds == kind).argmax())) if count else None
-        for kind, count in enumerate(counts)
-    ]
-    return Tally(
-        counts=counts,
-        first=first,
-        narrowest=list(parsed.narrowest),
-        declared=declared,
-        stored_as_text=is_text,
-    )

@@ -1,6 +1,8 @@
 """Reading one table by itself, outside any job."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import polars as pl
 from scipy.sparse import csr_array
@@ -10,21 +12,43 @@ from plait.readers.contents import Contents
 from plait.readers.formats.sparse import is_feature
 from plait.readers.names import Names
 from plait.readers.source import Source
-from plait.readers.types.tally import decide
+from plait.readers.types.inference import Reading, Tally, infer_types
 from plait.spec.read import ColumnType
 from plait.spec.strict import suggest
 
 
-def read_table(source: Source, types: Mapping[str, ColumnType] | None = None) -> pl.DataFrame:
+class _OneSite:
+    """The pooling of a table that is all in one place."""
+
+    def any(self, flags: Any) -> Any:
+        return flags
+
+    def sum(self, counts: Any) -> Any:
+        return counts
+
+    def reveal(self, what: str, value: Any) -> list[Any]:
+        return [value]
+
+
+def read_table(
+    source: Source, types: Mapping[str, ColumnType | Reading] | None = None
+) -> pl.DataFrame:
     """The columns, as a job would read them. With `types`, just those, as those types."""
     contents = source.open()
     if types is None:
         names = [*contents.names, *(f"x{index}" for index in contents.features or [])]
-        tallies = contents.tallies(names)
-        return contents.frame({name: (name, decide(name, tallies[name])) for name in names})
+        inferred = _infer(contents.tallies(names))
+        return contents.frame({name: (name, inferred[name]) for name in names})
     own = dict(zip(types, _find(source, list(types)), strict=True))
-    _check_numbers(contents, [own[name] for name, type in types.items() if type != "text"])
-    return contents.frame({name: (own[name], type) for name, type in types.items()})
+    readings = {n: t if isinstance(t, Reading) else Reading.of(t) for n, t in types.items()}
+    numeric = [own[name] for name in types if readings[name].type in ("number", "boolean")]
+    _check_numbers(contents, numeric)
+    return contents.frame({name: (own[name], readings[name]) for name in types})
+
+
+def holds_dates(source: Source, names: Sequence[str]) -> list[bool]:
+    """Whether each column has a cell that looks like a date."""
+    return [source.open().holds_dates(name) for name in _find(source, names)]
 
 
 def read_sparse(source: Source, names: Sequence[str]) -> csr_array:
@@ -46,7 +70,14 @@ def _find(source: Source, names: Sequence[str]) -> list[str]:
 
 
 def _check_numbers(contents: Contents, names: Sequence[str]) -> None:
-    for name, tallies in contents.tallies(names).items():
-        for tally in tallies:
-            tally["declared"] = "number"
-        decide(name, tallies)
+    tallies = contents.tallies(names)
+    _infer({name: [replace(t, declared="number") for t in tallies[name]] for name in tallies})
+
+
+def _infer(tallies: Mapping[str, Sequence[Tally]]) -> dict[str, Reading]:
+    decided, readings = infer_types(tallies, _OneSite()), {}
+    for name in tallies:
+        if isinstance(reading := decided[name], DataError):
+            raise reading
+        readings[name] = reading
+    return readings

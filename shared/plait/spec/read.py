@@ -1,5 +1,7 @@
 """How a file is to be read. Whatever is left out is detected."""
 
+import re
+from datetime import UTC, datetime
 from typing import Any, Literal, get_args
 
 from pydantic import ConfigDict, Field, field_validator
@@ -7,13 +9,14 @@ from pydantic import ConfigDict, Field, field_validator
 from plait.spec.strict import StrictModel, suggest
 
 Format = Literal["csv", "parquet", "npy", "libsvm", "edges"]
-ColumnType = Literal["number", "boolean", "text"]
+ColumnType = Literal["number", "boolean", "text", "date"]
 
 _TYPE_SPELLINGS = {
     **{name: name for name in get_args(ColumnType)},
     **dict.fromkeys(["numeric", "float", "float64", "double", "int", "int64", "integer"], "number"),
     **dict.fromkeys(["string", "str", "category", "categorical", "factor"], "text"),
     "bool": "boolean",
+    **dict.fromkeys(["datetime", "timestamp"], "date"),
 }
 _SEPARATOR_SPELLINGS = {"tab": "\t", "\\t": "\t", "space": " ", "whitespace": " "}
 
@@ -35,6 +38,7 @@ class ReadOptions(StrictModel):
     skip_rows: int | None = Field(default=None, ge=0)
     skip_footer: int | None = Field(default=None, ge=0)
     types: dict[str, ColumnType] | None = None
+    date_format: str | dict[str, str] | None = None
 
     def over(self, base: "ReadOptions") -> "ReadOptions":
         """These options, with those of `base` where these say nothing."""
@@ -83,6 +87,22 @@ class ReadOptions(StrictModel):
             except (LookupError, ValueError):
                 raise ValueError(f"unknown encoding {encoding!r}; try utf-8 or latin-1") from None
         return encoding
+
+    @field_validator("date_format")
+    @classmethod
+    def _check_date_format(cls, given: str | dict[str, str] | None) -> str | dict[str, str] | None:
+        sample = datetime(2024, 11, 23, tzinfo=UTC)
+        for format in [given] if isinstance(given, str) else (given or {}).values():
+            try:
+                is_whole = len(format) <= 100 and not re.search(r"%\d", format)
+                is_whole = is_whole and (
+                    datetime.strptime(sample.strftime(format), format).date() == sample.date()
+                )
+            except (ValueError, re.error):
+                is_whole = False
+            if not is_whole:
+                raise ValueError("a format must give the day, month and year, as '%d/%m/%Y' does")
+        return given
 
     @field_validator("types", mode="before")
     @classmethod

@@ -89,7 +89,8 @@ def _read(task: Task, params: LinearParams) -> DesignMatrix:
         roles = (params.label, params.weights, params.key)
         taken = {columns.resolve(name) for name in roles if name and name in columns}
         names = params.features or [name for name in table.names if name not in taken]
-        has_levels = "text" in columns.types([n for n in names if n in columns]).values()
+        types = columns.types([name for name in names if name in columns]).values()
+        has_levels = "text" in types or "date" in types
     return table.matrix(
         params.features,
         label=params.label,

@@ -14,7 +14,7 @@ from plait.federation.design.encoding import Coded, Encoding, Unknown
 from plait.federation.design.request import MatrixRequest
 from plait.federation.design.rows import RowSelection
 from plait.federation.matrix.matrix import FederatedMatrix
-from plait.federation.pooling.levels import lookalike_warning
+from plait.federation.pooling.levels import lookalike_warning, quantity_warning
 from plait.formula.terms import Variable
 from plait.spec.maps import FederationMap, Piece
 
@@ -106,6 +106,16 @@ def build_design(
     held = sum(end - begin for begin, end in layout.intervals(selection.rank, 1))
     gate.check_size(rows, held)
     check_cells(selection, request, encoding)
+    used = [
+        *zip(request.predictors, encoding.variables, strict=True),
+        (formula.response, encoding.label),
+    ]
+    for variable, coded in used:
+        if variable and coded and not (variable.factor or variable.is_computed):
+            reading = selection.readings.get(variable.label)
+            warning = quantity_warning(coded.name, coded.levels or ())
+            if warning and reading and not reading.is_declared:
+                gate.warn(warning)
 
     with _at(gate.site):
         label = _row_values(selection, formula.response, encoding.label)

@@ -5,6 +5,7 @@ it to new rows without a group. A matrix's columns are the intercept and those o
 else the columns of a sparse file as they are.
 """
 
+import re
 from collections.abc import Iterable, Mapping
 from itertools import product
 from math import prod
@@ -16,10 +17,13 @@ from numpy.typing import NDArray
 
 from plait.arrays import Block, Floats, assemble_terms, rescale
 from plait.errors import DataError
+from plait.federation.design.comparisons import respell_literals, with_dates
 from plait.federation.pooling.levels import level_name
 from plait.formula.evaluate import Values, evaluate, is_missing, values_of
-from plait.formula.expression import Expression, names_in, parse_expression
+from plait.formula.expression import SAVED, Expression, names_in, parse_expression
 from plait.readers import ColumnType, Source, as_source, read_sparse, read_table
+from plait.readers.single import holds_dates
+from plait.readers.types.inference import Reading
 from plait.spec.read import ReadOptions
 from plait.spec.strict import StrictModel
 
@@ -42,7 +46,7 @@ class Coded(StrictModel):
 
     @property
     def expression(self) -> Expression:
-        return parse_expression(self.source)
+        return parse_expression(self.source, SAVED)
 
     def level_names(self) -> list[str]:
         if self.edges is not None:
@@ -65,13 +69,21 @@ class Coded(StrictModel):
 
     def _positions(self, values: Values) -> NDArray[Any]:
         if isinstance(values, pl.Series):
-            known = pl.Enum([str(level) for level in self.levels or ()])
+            names = [str(level) for level in self.levels or ()]
+            if _have_fixed_decimals(names):  # Older models of DECIMAL columns have such levels.
+                values = values.replace({name.rstrip("0").rstrip("."): name for name in names})
+            known = pl.Enum(names)
             codes = values.cast(known, strict=False).to_physical()
             return codes.cast(pl.Int64).fill_null(-1).to_numpy()
         if self.edges is not None:
             values = bin_numbers(values, self.edges)
         levels = np.array([*(self.levels or ()), np.nan], dtype=np.float64)
         order = np.argsort(levels)
+        # Older models of 32-bit columns have levels such as 0.10000000149011612.
+        if any(len(repr(level)) > 11 for level in levels.tolist()):
+            is_fraction = (np.abs(values) < 2**23) & (values != np.rint(values))
+            widened = np.where(is_fraction, values, 0).astype(np.float32)
+            values = np.where(is_fraction & ~np.isin(values, levels), widened, values)
         found = order[np.searchsorted(levels[order], values)]
         return np.where(levels[found] == values, found, -1)
 
@@ -170,13 +182,21 @@ class Encoding(StrictModel):
         types = {name: self.types[name] for e in expressions for name in names_in(e)}
         if not types and self.sparse_columns:
             return [], 0
-        frame = read_table(source, types or None)
+        readings = {name: Reading.of(type) for name, type in types.items()}
+        readings = with_dates(expressions, readings, lambda names: holds_dates(source, names))
+        expressions = [respell_literals(expression, readings) for expression in expressions]
+        frame = read_table(source, readings or None)
         columns: Mapping[str, Values] = {name: values_of(frame[name]) for name in types}
         values = [evaluate(expression, columns, frame.height) for expression in expressions]
         finite = [
             v if isinstance(v, pl.Series) else np.where(np.isinf(v), np.nan, v) for v in values
         ]
         return finite, frame.height
+
+
+def _have_fixed_decimals(levels: list[str]) -> bool:
+    numbers = [re.fullmatch(r"-?\d+\.(\d\d+)", level) for level in levels]
+    return all(numbers) and len({len(number[1]) for number in numbers if number}) == 1
 
 
 def bin_numbers(values: Floats, edges: Iterable[float]) -> Floats:

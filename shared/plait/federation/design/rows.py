@@ -5,7 +5,8 @@ incomplete if it lacks a value that is needed. When the table is split by column
 has an owner, the first rank that holds all its columns, and the ranks agree on the rows.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -14,12 +15,14 @@ from scipy import sparse
 
 from plait.arrays import Mask
 from plait.errors import DataError, InputError
+from plait.federation.design import comparisons
 from plait.federation.pooling.gate import Gate
 from plait.federation.schema.columns import Columns
 from plait.formula.evaluate import Values, evaluate, is_missing, take, type_of, values_of
-from plait.formula.expression import Expression, Name, names_in
+from plait.formula.expression import Expression, Name, names_in, rounding_matters_in
 from plait.formula.terms import Variable
 from plait.readers import ColumnType
+from plait.readers.types.inference import Reading
 from plait.spec.part import Axis
 
 Missing = Literal["error", "drop", "impute", "keep"]
@@ -34,6 +37,7 @@ class RowSelection:
         self.rank = gate.rank
         self.rows = columns.rows[self.rank]
         self.types: dict[str, ColumnType] = {}
+        self.readings: dict[str, Reading] = {}
         self.kinds: dict[Variable, ColumnType] = {}
         self.values: dict[Variable, Values] = {}
         self.plain: sparse.csr_array | None = None
@@ -64,27 +68,33 @@ class RowSelection:
             return min(ranks)
         raise InputError(f"no one part holds all of {', '.join(map(repr, sorted(set(names))))}")
 
-    def load(self, variables: Iterable[Variable], conditions: Sequence[Expression]) -> None:
-        """Read and evaluate, and filter the rows by `conditions`."""
+    def load(
+        self,
+        variables: Iterable[Variable],
+        conditions: Sequence[Expression],
+        dates: Collection[str] = (),
+    ) -> None:
+        """Read and evaluate, and filter the rows by `conditions`. `dates` are read as dates."""
         variables = list(dict.fromkeys(variables))
         expressions = [*(variable.expression for variable in variables), *conditions]
         names = list(dict.fromkeys(name for e in expressions for name in names_in(e)))
         stored = [name for name in names if not self.is_site(name)]
-        found = self.columns.types(stored)
-        self.types = {name: "text" if self.is_site(name) else found[name] for name in names}
+        self.readings = readings = self._choose_readings(stored, variables, expressions, dates)
+        self.types = {n: readings[n].type if n in readings else "text" for n in names}
         self.kinds = {v: type_of(v.expression, self.types) for v in variables}
         if any(type_of(condition, self.types) != "boolean" for condition in conditions):
             raise InputError("`where` must be a condition, such as age >= 40")
         mine = [self.owner(expression) == self.rank for expression in expressions]
-        self._read = dict(self._read_columns(stored))
+        respelled = [comparisons.respell_literals(e, readings) for e in expressions]
+        self._read = dict(self._read_columns(readings))
+        self._warn_of_comparisons(expressions)
         if len(stored) < len(names):
             self._read[SITE] = pl.repeat(self.gate.site, self.rows, dtype=pl.String, eager=True)
-        for variable, owned in zip(variables, mine, strict=False):
-            if owned:
-                self.values[variable] = evaluate(variable.expression, self._read, self.rows)
-        for condition, owned in zip(conditions, mine[len(variables) :], strict=True):
-            if owned:
-                self.kept &= np.asarray(evaluate(condition, self._read, self.rows)) == 1
+        for at, expression in enumerate(respelled):
+            if mine[at] and at < len(variables):
+                self.values[variables[at]] = evaluate(expression, self._read, self.rows)
+            elif mine[at]:
+                self.kept &= np.asarray(evaluate(expression, self._read, self.rows)) == 1
         self._agree_on_rows()
 
     def load_sparse(self, names: Sequence[str]) -> None:
@@ -131,13 +141,41 @@ class RowSelection:
                 self.values[variable] = take(values, self.kept)
             self.plain = None if self.plain is None else self.plain[self.kept]
 
-    def _read_columns(self, names: list[str]) -> Iterator[tuple[str, Values]]:
-        if self.columns.is_sparse and names and "text" not in map(self.types.get, names):
+    def _choose_readings(
+        self,
+        names: list[str],
+        variables: Sequence[Variable],
+        expressions: Sequence[Expression],
+        dates: Collection[str],
+    ) -> dict[str, Reading]:
+        readings = self.columns.readings(names)
+        exact = {name for e in expressions for name in rounding_matters_in(e)}
+        exact |= {name for v in variables if v.factor for name in names_in(v.expression)}
+        for name, reading in readings.items():
+            if name in dates:
+                readings[name] = Reading.of("date")
+            elif reading.type == "number" and name not in exact:
+                readings[name] = replace(reading, form="stored")
+        return comparisons.with_dates(expressions, readings, self.columns.holds_dates)
+
+    def _warn_of_comparisons(self, expressions: Sequence[Expression]) -> None:
+        found = list(comparisons.find_comparisons(expressions, self.readings))
+        doubts = self.columns.date_warnings
+        comparisons.warn_of_comparisons(self.gate, found, self.readings, self._read, doubts)
+        if self.is_site(SITE):
+            for comparison in comparisons.find_comparisons(expressions, {SITE: Reading("text")}):
+                for literal in () if comparison.is_ordered else comparison.literals:
+                    if literal not in self.columns.sites:
+                        self.gate.warn(comparisons.no_match_warning(SITE, literal))
+
+    def _read_columns(self, readings: Mapping[str, Reading]) -> Iterator[tuple[str, Values]]:
+        names = [name for name, reading in readings.items() if reading.form == "stored"]
+        if self.columns.is_sparse and names:
             block = self.columns.sparse(names).tocsc()
             for at, name in enumerate(filter(self.columns.holds, names)):
                 yield name, block[:, [at]].toarray().ravel()
-            return
-        for frame in self.columns.batches(names):
+            readings = {name: r for name, r in readings.items() if r.form != "stored"}
+        for frame in self.columns.batches(readings):
             yield from ((series.name, values_of(series)) for series in frame)
 
     def _gaps(self, variable: Variable, values: Values) -> tuple[Mask | None, Mask | None]:

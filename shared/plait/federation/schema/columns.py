@@ -1,11 +1,11 @@
 """The columns of a dataset, as all its parts agree on them.
 
-The ranks first exchange outlines of their parts, and then, for the columns in use alone, tallies of
-the kinds of their cells. Every rank draws the same conclusions from the same messages, so a fault
-in one site's file is raised by all, in the same words.
+The ranks first exchange outlines of their parts, and then agree on the types of the columns in use.
+Every rank draws the same conclusions from the same messages, so a fault in one site's file is
+raised by all, in the same words.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import polars as pl
@@ -15,7 +15,7 @@ from plait.errors import DataError
 from plait.federation.pooling.gate import Gate
 from plait.federation.schema.outlines import Outlines, outline
 from plait.readers import ColumnType, Source
-from plait.readers.types.tally import decide
+from plait.readers.types.inference import Reading, infer_types
 from plait.spec.part import Axis
 
 
@@ -30,7 +30,7 @@ class Columns:
         self._gate = gate
         self._source = source
         self._axis = axis
-        self._types: dict[str, ColumnType] = {}
+        self._readings: dict[str, Reading] = {}
         self._problems: dict[str, str] = {}
         self._agreed: Outlines | None = None
 
@@ -93,25 +93,39 @@ class Columns:
 
     def types(self, names: Sequence[str]) -> dict[str, ColumnType]:
         """The type of each column."""
+        return {name: reading.type for name, reading in self.readings(names).items()}
+
+    def readings(self, names: Sequence[str]) -> dict[str, Reading]:
+        """How each column is to be read."""
         agreed = list(map(self._outlines.resolve, names))
         self._agree(agreed)
         for name in agreed:
             if name in self._problems:
                 raise DataError(self._problems[name])
-        return {asked: self._types[name] for asked, name in zip(names, agreed, strict=True)}
+            if warning := self._readings[name].warning:
+                self._gate.warn(warning)
+        return {asked: self._readings[name] for asked, name in zip(names, agreed, strict=True)}
+
+    def holds_dates(self, names: Sequence[str]) -> list[bool]:
+        """Whether each text column has a date at some site."""
+        contents = self._source.open()
+        own = [self.holds(name) and contents.holds_dates(self._own(name)) for name in names]
+        return list(self._gate.any(own))
+
+    def date_warnings(self, name: str) -> set[str]:
+        """What this part has found while it read a column as dates."""
+        return self._source.open().date_warnings.get(self._own(name), set())
 
     def frame(self, names: Sequence[str]) -> pl.DataFrame:
-        """This part's rows: numbers and booleans as Float64, text as String, missing as null."""
-        return pl.DataFrame([column for batch in self.batches(names) for column in batch])
+        """This part's rows: numbers and booleans as Float64, text and dates as String."""
+        batches = self.batches(self.readings(names))
+        return pl.DataFrame([column for batch in batches for column in batch])
 
-    def batches(self, names: Sequence[str]) -> Iterator[pl.DataFrame]:
-        """The same as `frame`, a few columns at a time. Iterating does not communicate."""
-        types = self.types(names)
+    def batches(self, readings: Mapping[str, Reading]) -> Iterator[pl.DataFrame]:
+        """This part's rows, a few columns at a time. It does not communicate."""
         contents = self._source.open()
-        return (
-            contents.frame({name: (self._own(name), types[name]) for name in batch})
-            for batch in contents.batches([name for name in types if self.holds(name)])
-        )
+        for batch in contents.batches([name for name in readings if self.holds(name)]):
+            yield contents.frame({name: (self._own(name), readings[name]) for name in batch})
 
     def sparse(self, names: Sequence[str]) -> csr_array:
         """Numeric columns as a sparse matrix with NaN for missing."""
@@ -126,8 +140,9 @@ class Columns:
         """Every column with its type, or with the problem that keeps it from having one."""
         self._agree(self.names)
         return [
-            {"name": name, "type": self._types.get(name)}
-            | ({"problem": self._problems[name]} if name in self._problems else {})
+            {"name": name, "type": None, "problem": self._problems[name]}
+            if name in self._problems
+            else {"name": name, "type": self._readings[name].type}
             for name in self.names
         ]
 
@@ -143,7 +158,7 @@ class Columns:
 
     def _own_numeric(self, names: Sequence[str]) -> list[str]:
         for name, type in self.types(names).items():
-            if type == "text":
+            if type in ("text", "date"):
                 raise DataError(
                     f"column {name!r} holds text or codes, and numbers are needed here; "
                     f"leave it out, or set `types: {{{name}: number}}`"
@@ -153,10 +168,11 @@ class Columns:
         return [spelling.get(name, name) for name in agreed if by_rows or name in spelling]
 
     def _agree(self, names: Sequence[str]) -> None:
-        """Give every name a type or a problem, in one round at most."""
+        """Give every name a type or a problem, with all of them in the same rounds."""
         outlines = self._outlines
         spelling = outlines.spellings[self._gate.rank]
-        new = [n for n in dict.fromkeys(names) if n not in self._types and n not in self._problems]
+        known = self._readings.keys() | self._problems.keys()
+        new = [name for name in dict.fromkeys(names) if name not in known]
         self._gate.policy.check_columns(
             self._source.site, (spelling[n] for n in new if n in spelling)
         )
@@ -165,18 +181,15 @@ class Columns:
             if lack := outlines.lack(name):
                 self._problems[name] = lack
             elif outlines.is_numeric(name):
-                self._types[name] = "number"
+                self._readings[name] = Reading("number")
             else:
                 open_names.append(name)
         if not open_names:
             return
         mine = self._source.open().tallies([spelling[n] for n in open_names if n in spelling])
-        gathered = self._gate.reveal(
-            "the kinds of cells",
-            [mine[spelling[name]] if name in spelling else [] for name in open_names],
-        )
-        for at, name in enumerate(open_names):
-            try:
-                self._types[name] = decide(name, [t for theirs in gathered for t in theirs[at]])
-            except DataError as error:
-                self._problems[name] = str(error)
+        tallies = {name: mine[spelling[name]] if name in spelling else [] for name in open_names}
+        for name, decided in infer_types(tallies, self._gate).items():
+            if isinstance(decided, DataError):
+                self._problems[name] = str(decided)
+            else:
+                self._readings[name] = decided

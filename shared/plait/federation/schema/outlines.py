@@ -129,6 +129,6 @@ class Outlines:
             for name in part["named_in_options"] if part["rows"] else []:
                 if self.find(name) is None:
                     raise DataError(
-                        f"{part['where']}: `missing` or `types` names {name!r}, which is not a "
+                        f"{part['where']}: an option under `read` names {name!r}, which is not a "
                         f"column; {self._hint(name, self._names.union)}"
                     )

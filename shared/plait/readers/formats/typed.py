@@ -1,6 +1,8 @@
 """Tables whose columns come with types: Parquet, NumPy arrays and frames in memory."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any, TypeVar
@@ -14,37 +16,52 @@ from plait.readers.formats.table import Table, name_columns
 from plait.readers.names import numbered
 
 _T = TypeVar("_T")
+_MAX_EXACT_DIGITS = 15
+_SMALL_UNSIGNED = (pl.UInt8, pl.UInt16, pl.UInt32)
+_CLIPPED = 2**63 - 1
 
 
 class FrameTable(Table):
     """A lazy frame, of which only the columns and rows in use are ever loaded."""
 
     def __init__(
-        self, frame: pl.LazyFrame, names: list[str] | None, where: str, format: str
+        self,
+        frame: pl.LazyFrame,
+        names: list[str] | None,
+        where: str,
+        format: str,
+        path: Path | None = None,
     ) -> None:
         self.where = where
-        self._frame = frame
+        self._frame, self._path = frame, path
         schema = self._guarded(frame.collect_schema)
         self._positions = {name: at for at, name in enumerate(schema)}
         stored = [name for name in schema if not name.startswith("__index_level_")]
         self._stored = {name: stored[at] for name, at in name_columns(stored, names, where).items()}
-        self._dtypes = {name: schema[own] for name, own in self._stored.items()}
+        self.dtypes = {name: schema[own] for name, own in self._stored.items()}
         rows = self._guarded(frame.select(pl.len()).collect).item()
         super().__init__(where, list(self._stored), rows, {"format": format})
 
     def is_numeric(self, name: str) -> bool:
         # The widest integers may be codes that a float cannot hold, so their values decide.
-        dtype = self._dtypes[name]
-        return dtype.is_numeric() and dtype not in (pl.Int64, pl.UInt64, pl.Int128)
+        dtype = self.dtypes[name]
+        if isinstance(dtype, pl.Decimal):
+            return (dtype.precision or 38) - dtype.scale <= _MAX_EXACT_DIGITS
+        return dtype.is_float() or dtype in (pl.Int8, pl.Int16, pl.Int32, *_SMALL_UNSIGNED)
 
     def read(self, names: Sequence[str]) -> list[pl.Series]:
         chosen = self._frame.select(self._plain(name) for name in dict.fromkeys(names))
-        frame = self._guarded(chosen.slice(self.rows.start, len(self.rows)).collect)
-        return [frame[self._stored[name]] for name in names]
+        try:
+            frame = self._collect(chosen)
+        except DataError:
+            for name in names:  # Find the column that is to blame.
+                self._collect(self._frame.select(self._plain(name)), name)
+            raise
+        return [self._finish(name, frame[self._stored[name]]) for name in names]
 
     def _plain(self, name: str) -> pl.Expr:
-        """A column as numbers, booleans or text."""
-        dtype = self._dtypes[name]
+        """A column as numbers, booleans or text. A timestamp is a count of its units in UTC."""
+        dtype = self.dtypes[name]
         column = pl.nth(self._positions[self._stored[name]])
         if dtype.is_numeric() or dtype == pl.Boolean:
             return column
@@ -53,16 +70,34 @@ class FrameTable(Table):
                 f"{self.where}, column {name!r}: a column of type {dtype.base_type()} cannot be "
                 "used; store numbers, booleans, dates or text"
             )
-        if dtype == pl.Datetime:
-            return column.dt.to_string("%F %T%.f").str.strip_suffix(" 00:00:00")
-        return column.cast(pl.String)
+        return column.to_physical() if dtype == pl.Datetime else column.cast(pl.String)
 
-    def _guarded(self, load: Callable[[], _T]) -> _T:
+    def _finish(self, name: str, column: pl.Series) -> pl.Series:
+        dtype = self.dtypes[name]
+        if str(dtype) == "Float16":
+            return pl.Series(_widen_halves(column.to_numpy()))
+        if not isinstance(dtype, pl.Datetime):
+            return column
+        times = column.cast(pl.Datetime(dtype.time_unit))
+        if self._path and dtype.time_unit == "ns" and (column == _CLIPPED).any():
+            # Spark's and Impala's timestamps reach beyond the years that nanoseconds can count.
+            schema = {column.name: pl.Datetime("us")}
+            times = self._collect(_scan(self._path, schema), name).to_series()
+        return times.dt.to_string("%F %T%.f").str.strip_suffix(" 00:00:00")
+
+    def _collect(self, frame: pl.LazyFrame, name: str | None = None) -> pl.DataFrame:
+        return self._guarded(frame.slice(self.rows.start, len(self.rows)).collect, name)
+
+    def _guarded(self, load: Callable[[], _T], name: str | None = None) -> _T:
         """Polars' own messages may quote cells, so none is passed on."""
         try:
             return load()
         except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
-            raise DataError(f"{self.where}: not a readable Parquet file, or cut short") from None
+            if name is None:
+                problem = ": not a readable Parquet file, or cut short"
+            else:
+                problem = f", column {name!r}: cannot be read; leave it out, or store it anew"
+            raise DataError(self.where + problem) from None
 
 
 class ArrayTable(Table):
@@ -89,16 +124,43 @@ class ArrayTable(Table):
 
     def read(self, names: Sequence[str]) -> list[pl.Series]:
         columns = (self._columns[name][self.rows.start : self.rows.stop] for name in names)
-        return [
-            pl.Series(np.array(c, np.float64 if c.dtype.kind == "f" else c.dtype.newbyteorder("=")))
-            for c in columns
-        ]
+        return [pl.Series(_native(column)) for column in columns]
+
+
+def _native(column: NDArray[Any]) -> NDArray[Any]:
+    """A copy in a type that Polars has."""
+    dtype = column.dtype.newbyteorder("=")
+    if dtype == np.float16:
+        return _widen_halves(column)
+    return np.array(column, np.float64 if dtype == np.longdouble else dtype)
+
+
+def _widen_halves(column: NDArray[Any]) -> NDArray[np.float64]:
+    """Each 16-bit float as the shortest decimal that rounds to it."""
+    return _half_values()[column.astype(np.float16).view(np.uint16)]
+
+
+@cache
+def _half_values() -> NDArray[np.float64]:
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    with np.errstate(invalid="ignore"):
+        shortest = halves.astype(str).astype(np.float64)
+        return np.where(halves == np.rint(halves), halves, shortest)  # 4096 is not 4.1e3
 
 
 def open_parquet(path: Path, names: list[str] | None, where: str) -> FrameTable:
     """A Parquet file, of which this reads the footer alone."""
-    frame = pl.scan_parquet(path, glob=False, hive_partitioning=False)
-    return FrameTable(frame, names, where, "parquet")
+    # Otherwise one column with a zone such as +05:30 keeps Polars from opening the file at all.
+    os.environ.setdefault("POLARS_IGNORE_TIMEZONE_PARSE_ERROR", "1")
+    return FrameTable(_scan(path), names, where, "parquet", path)
+
+
+def _scan(path: Path, schema: Mapping[str, pl.DataType] | None = None) -> pl.LazyFrame:
+    if schema is None:
+        return pl.scan_parquet(path, glob=False, hive_partitioning=False)
+    return pl.scan_parquet(
+        path, glob=False, hive_partitioning=False, schema=schema, extra_columns="ignore"
+    )
 
 
 def open_npy(path: Path, names: list[str] | None, where: str) -> ArrayTable:

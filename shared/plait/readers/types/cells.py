@@ -70,12 +70,14 @@ class Notation:
 class Cells:
     """A column's kinds and values, NaN where a cell has none.
 
-    `narrowest` is the fewest digits among the plain integers and among the padded ones.
+    `min_digits` is the fewest digits among the plain integers and among the padded ones, or 0.
+    `has_point_zero` says that some whole number is written like `1.0`.
     """
 
     kinds: NDArray[np.uint8]
     values: NDArray[np.float64]
-    narrowest: tuple[int, int] = (0, 0)
+    min_digits: tuple[int, int] = (0, 0)
+    has_point_zero: bool = False
 
 
 def judge(cell: str, notation: Notation) -> tuple[Kind, float]:
@@ -135,18 +137,22 @@ def parse_text(
 
     whole = np.flatnonzero(kinds == Kind.INTEGER)
     written = pl.col("cell")
-    length, has_zero = (
+    length, has_zero, ends_in_zero = (
         cells.gather(whole)
         .to_frame("cell")
         .select(
             length=written.str.len_bytes() * written.str.contains("^[0-9]+$"),
             has_zero=written.str.starts_with("0"),
+            ends_in_zero=written.str.ends_with(".0"),
         )
     )
     digits = np.zeros(len(cells), np.uint32)
     digits[whole] = length.to_numpy()
     kinds[(digits > 0) & (values >= _EXACT_INTEGERS)] = Kind.LONG
     kinds[whole[(digits[whole] > 1) & has_zero.to_numpy()]] = Kind.PADDED
+
+    point_zero = np.zeros(len(cells), bool)
+    point_zero[whole] = ends_in_zero.to_numpy()
 
     odd = np.flatnonzero(np.isnan(values))
     spellings, which = _distinct(cells.gather(odd).fill_null(""))
@@ -164,7 +170,8 @@ def parse_text(
         _drop_marked(kinds[span], values[span], markers)
         widths = [digits[span][kinds[span] == kind] for kind in (Kind.INTEGER, Kind.PADDED)]
         plain_width, padded_width = (int(w[w > 0].min()) if w.any() else 0 for w in widths)
-        result.append(Cells(kinds[span], values[span], (plain_width, padded_width)))
+        has_point_zero = bool(kinds[span][point_zero[span]].any())
+        result.append(Cells(kinds[span], values[span], (plain_width, padded_width), has_point_zero))
     return result
 
 
@@ -183,32 +190,80 @@ def _plain_numbers(cells: pl.Series, notation: Notation) -> NDArray[np.float64]:
 
 def parse_typed(column: pl.Series, missing: frozenset[str]) -> Cells:
     """Judge a column that the file holds as numbers or booleans."""
-    values = column.cast(pl.Float64).to_numpy(writable=True)
+    values = typed_numbers(column, missing, exact=False)
     kinds = _number_kinds(values)
     if column.dtype == pl.Boolean:
         kinds[kinds == Kind.INTEGER] = Kind.BOOLEAN
-    elif column.dtype.is_integer():
+    elif not column.dtype.is_float():
         kinds[values >= _EXACT_INTEGERS] = Kind.LONG
-    _drop_marked(kinds, values, missing)
     return Cells(kinds, values)
 
 
-def as_text(column: pl.Series, missing: frozenset[str]) -> pl.Series:
-    """A column as levels: without padding, with accents composed, and `1.0` spelled `1`."""
-    if column.dtype.is_float():
-        column = column.fill_nan(None)
+def typed_numbers(column: pl.Series, missing: frozenset[str], exact: bool) -> NDArray[np.float64]:
+    """A column of numbers or booleans, with NaN for what is missing.
+
+    A 32-bit float stands for the shortest decimal that rounds to it: 5.7, and not 5.69999981.
+    With `exact`, it and a decimal get the value that the same digits have in a text file.
+    """
+    column = _without_marked(column, missing)
+    if exact and (column.dtype == pl.Float32 or column.dtype.is_decimal()):
+        column = column.cast(pl.String)
+    return column.cast(pl.Float64).to_numpy()
+
+
+def _without_marked(column: pl.Series, missing: frozenset[str]) -> pl.Series:
+    """A marker matches the value that it has in the column's own precision."""
+    markers = marked_numbers(missing)
+    if not (markers and column.dtype.is_numeric()):
+        return column
+    precision = pl.Float32 if column.dtype == pl.Float32 else pl.Float64
+    values = column.cast(pl.String) if column.dtype.is_decimal() else column
+    is_marked = np.isin(values.cast(precision).to_numpy(), pl.Series(markers).cast(precision))
+    return column.set(pl.Series(is_marked), None) if is_marked.any() else column
+
+
+def as_text(
+    column: pl.Series, missing: frozenset[str], notation: Notation | None = None
+) -> pl.Series:
+    """A column as levels. With a `notation`, numbers that are equal get one spelling."""
+    if column.dtype != pl.String:
+        notation = Notation()
+        column = _without_marked(column, missing)
+        column = column.fill_nan(None) if column.dtype.is_float() else column
     spellings, which = _distinct(column.cast(pl.String).fill_null(""))
-    levels = [_level(spelling) for spelling in spellings]
-    gone = {"", *map(_level, missing)}
-    known = pl.Series([None if level in gone else level for level in levels], dtype=pl.String)
-    return known.gather(which)
+    levels = [as_level(spelling) for spelling in spellings]
+    gone = {"", *map(as_level, missing)}
+    levels = ["" if level in gone else level for level in levels]
+    if notation:
+        levels = _spell_by_value(levels, notation, marked_numbers(missing))
+    return pl.Series([level or None for level in levels], dtype=pl.String).gather(which)
 
 
-def _level(cell: str) -> str:
+def as_level(cell: str) -> str:
+    """A cell without padding, with accents composed, and with `1.0` spelled `1`."""
     if not cell.isascii():
         cell = unicodedata.normalize("NFC", cell).replace("\xa0", " ")
     cell = cell.strip()
     return cell[:-2] if cell.endswith(".0") and cell[:-2].removeprefix("-").isdigit() else cell
+
+
+def _spell_by_value(levels: list[str], notation: Notation, markers: list[float]) -> list[str]:
+    """Whole numbers keep their digits, since a float would merge long ones and drop zeros."""
+    judged = [judge(level, notation) for level in levels]
+    shortest = pl.Series([value + 0.0 for _, value in judged], dtype=pl.Float64).cast(pl.String)
+    spelled = []
+    for level, (kind, value), number in zip(levels, judged, shortest, strict=True):
+        if kind == Kind.BOOLEAN:
+            spelled.append(level.lower())
+        elif kind not in (Kind.INTEGER, Kind.FRACTION) or re.match(r"0\d", level):
+            spelled.append(level)
+        elif value in markers:
+            spelled.append("")
+        elif abs(value) >= _EXACT_INTEGERS and (whole := re.fullmatch(r"(-?\d+)(\.0*)?", level)):
+            spelled.append(whole[1])
+        else:
+            spelled.append(as_level(number))
+    return spelled
 
 
 def _distinct(cells: pl.Series) -> tuple[list[str], NDArray[np.intp]]:
