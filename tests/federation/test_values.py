@@ -4,6 +4,7 @@ from collections import Counter
 from decimal import Decimal
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 
@@ -62,7 +63,9 @@ def in_every_format(folder, values):
         column.to_frame().write_parquet(path := folder / f"{at}.parquet")
         parts.append(path)
     np.save(path := folder / "v.npy", floats.to_numpy().astype([("v", ">f4")]))
-    return [*parts, path, stored[1].to_frame(), {"v": stored[1].to_numpy()}]
+    singles = stored[1].to_numpy()
+    columns = [singles, list(singles), pd.Series(singles, dtype="Float32"), values]
+    return [*parts, path, stored[1].to_frame(), *({"v": column} for column in columns)]
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -5,6 +5,7 @@ import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -156,14 +157,17 @@ def _series(name: str, column: Iterable[Any]) -> pl.Series:
     dtype = getattr(column, "dtype", None)
     if isinstance(dtype, np.dtype) and dtype.kind in "biufM":
         return pl.Series(name, np.asarray(column))
+    if str(dtype) == "Float32":  # pandas' kind with missing values
+        return pl.Series(name, np.asarray(column, np.float32))
     if hasattr(column, "notna"):
         column = column.astype(object).where(column.notna(), None)  # type: ignore[attr-defined]
-    values = [value.item() if isinstance(value, np.generic) else value for value in column]
+    values = [float(str(v)) if isinstance(v, np.float32 | np.float16) else v for v in column]
+    values = [value.item() if isinstance(value, np.generic) else value for value in values]
     values = [None if value != value else value for value in values]
     types = {type(value) for value in values if value is not None}
-    if types <= {bool} or types == {int} or types <= {int, float}:
+    if types <= {bool} or types in ({int}, {Decimal}) or types <= {int, float}:
         try:
             return pl.Series(name, values, dtype=pl.Float64 if float in types else None)
-        except (OverflowError, TypeError):
+        except (OverflowError, TypeError, RuntimeError):
             pass  # Integers too long for Polars are codes, and go as text.
     return pl.Series(name, [None if value is None else str(value) for value in values], pl.String)
