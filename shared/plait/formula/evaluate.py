@@ -5,9 +5,9 @@ depends on a missing value is missing, as in SQL and R: `x > 0` is then neither 
 though `x > 0 or true` is true.
 """
 
-import operator
 import re
 from collections.abc import Callable, Mapping
+from operator import eq, ge, gt, le, lt, ne
 from typing import Any
 
 import numpy as np
@@ -29,30 +29,14 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "negative": np.negative,
     "pmin": np.minimum,
     "pmax": np.maximum,
-    "abs": np.abs,
-    "log": np.log,
-    "log2": np.log2,
-    "log10": np.log10,
-    "log1p": np.log1p,
-    "exp": np.exp,
-    "sqrt": np.sqrt,
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "sin": np.sin,
-    "cos": np.cos,
+    **{name: getattr(np, name) for name in ("log", "log2", "log10", "log1p", "exp", "sqrt")},
+    **{name: getattr(np, name) for name in ("abs", "floor", "ceil", "sin", "cos")},
     "**": lambda x, y: np.where(np.isnan(x) | np.isnan(y), np.nan, x**y),
     "not": lambda x: 1 - x,
     "and": lambda x, y: np.where((x == 0) | (y == 0), 0.0, x * y),
     "or": lambda x, y: np.where((x == 1) | (y == 1), 1.0, x + y),
 }
-_COMPARE = {
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-}
+_COMPARE = {"==": eq, "!=": ne, "<": lt, "<=": le, ">": gt, ">=": ge}
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _NUMBERS_AS_DATES = (
     "; for dates such as 20240131, set `types` to date and `date_format` to '%Y%m%d' "
@@ -104,7 +88,7 @@ def evaluate(expression: Expression, columns: Mapping[str, Values], rows: int) -
 
 
 def values_of(series: pl.Series) -> Values:
-    """Numbers are copied, since Polars keeps freed memory and NumPy hands it back at once."""
+    """Numbers are copied to NumPy, which returns freed memory to the system, unlike Polars."""
     if series.dtype == pl.String:
         return series
     chunks = series.cast(pl.Float64).get_chunks()
@@ -126,7 +110,7 @@ def _describe(expression: Expression, kind: ColumnType) -> str:
 
 
 def _evaluate(expression: Expression, columns: Mapping[str, Values]) -> Any:
-    """Constants are one row long, and stretch when they meet a column."""
+    """A constant is an array of length 1, which broadcasts against a column."""
     if isinstance(expression, Name):
         return columns[expression.name]
     if isinstance(expression, Constant):
@@ -137,17 +121,17 @@ def _evaluate(expression: Expression, columns: Mapping[str, Values]) -> Any:
     arguments = [_evaluate(argument, columns) for argument in expression.arguments]
     if expression.function in _COMPARE:
         left, right = arguments
-        return _truth(_COMPARE[expression.function](left, right), left, right)
+        return _as_condition(_COMPARE[expression.function](left, right), left, right)
     if expression.function == "is_missing":
         return is_missing(arguments[0]).astype(np.float64)
     if expression.function == "day":  # No user writes this: it drops the time from a date.
         return arguments[0].str.replace(r"^(\d{4}-\d\d-\d\d) .*", "$1")
     if expression.function == "ifelse":
-        return _choose(*arguments)
+        return _if_else(*arguments)
     return _ARITHMETIC[expression.function](*arguments)
 
 
-def _truth(answer: Any, *operands: Any) -> Any:
+def _as_condition(answer: Any, *operands: Any) -> Any:
     if isinstance(answer, pl.Series):
         return values_of(answer)
     return np.where(np.isnan(operands[0]) | np.isnan(operands[-1]), np.nan, answer)
@@ -157,10 +141,10 @@ def _is_member(call: Call, columns: Mapping[str, Values]) -> Any:
     values = _evaluate(call.arguments[0], columns)
     members = [member.value for member in call.arguments[1:] if isinstance(member, Constant)]
     found = values.is_in(members) if isinstance(values, pl.Series) else np.isin(values, members)
-    return _truth(found, values)
+    return _as_condition(found, values)
 
 
-def _choose(condition: Floats, yes: Any, no: Any) -> Any:
+def _if_else(condition: Floats, yes: Any, no: Any) -> Any:
     if not isinstance(yes, pl.Series):
         return np.where(condition == 1, yes, np.where(condition == 0, no, np.nan))
     choices = pl.concat([yes, no, pl.Series([None], dtype=pl.String)])

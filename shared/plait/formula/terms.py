@@ -12,23 +12,24 @@ from plait.formula.expression import (
     Call,
     Expression,
     Name,
+    Scanner,
     names_in,
     parse_expression,
+    quote,
     read_constant,
     read_expression,
     read_operand,
 )
-from plait.formula.tokens import Tokens, quote
 
 MAX_TERMS = 5_000
-_FACTOR_MARKS = ("C", "factor", "as.factor")
+_FACTOR_FUNCTIONS = ("C", "factor", "as.factor")
 
 
 @dataclass(frozen=True)
 class Variable:
-    """`source` parses to `expression`; `label` is its name in results. `C()` makes it a factor.
+    """A column or an expression in a formula, written as `source` and shown as `label`.
 
-    `identity` is the expression in the table's own spelling, so that `Age` and `age` are equal.
+    Variables compare by `identity`, which uses the table's own names, so `Age` equals `age`.
     """
 
     identity: Expression
@@ -76,11 +77,10 @@ def parse_formula(
 def full_codings(formula: Formula, factors: Collection[Variable]) -> list[tuple[bool, ...]]:
     """For each variable of each term, whether it is a factor that gets a column for every level.
 
-    A factor leaves out its reference level where the rest of its term is in the model already:
-    as a term of lower order, or within an earlier one that only adds factors to it. The rest of
-    a main effect is the intercept, so without one the first factor keeps all of its levels.
+    As in R, a factor drops its reference level if the term without that factor is already in the
+    model, by itself or crossed with other factors. For a main effect, that term is the intercept.
     """
-    earlier: dict[frozenset[Variable], list[frozenset[Variable]]] = {}  # by their numeric part
+    earlier: dict[frozenset[Variable], list[frozenset[Variable]]] = {}  # keyed by their non-factors
     if formula.intercept:
         earlier[frozenset()] = [frozenset()]
     codings = {}
@@ -96,12 +96,12 @@ def full_codings(formula: Formula, factors: Collection[Variable]) -> list[tuple[
 
 def _variable(expression: Expression, source: str, resolve: Callable[[str], str]) -> Variable:
     label = expression.name if isinstance(expression, Name) else source
-    return Variable(_respelled(expression, resolve), expression, source, label)
+    return Variable(_resolve_names(expression, resolve), expression, source, label)
 
 
-def _respelled(expression: Expression, resolve: Callable[[str], str]) -> Expression:
+def _resolve_names(expression: Expression, resolve: Callable[[str], str]) -> Expression:
     if isinstance(expression, Call):
-        arguments = tuple(_respelled(argument, resolve) for argument in expression.arguments)
+        arguments = tuple(_resolve_names(argument, resolve) for argument in expression.arguments)
         return replace(expression, arguments=arguments)
     return Name(resolve(expression.name)) if isinstance(expression, Name) else expression
 
@@ -110,17 +110,17 @@ def _distinct(terms: Iterable[Term]) -> list[Term]:
     found: dict[frozenset[Variable], Term] = {}
     for term in terms:
         found.setdefault(frozenset(term), term)
-    _limit(len(found))
+    _check_term_count(len(found))
     return list(found.values())
 
 
-def _limit(terms: int, most: int = MAX_TERMS) -> None:
+def _check_term_count(terms: int, most: int = MAX_TERMS) -> None:
     if terms > most:
         raise InputError(f"bad formula: it expands to more than {MAX_TERMS:,} terms")
 
 
 def _products(left: list[Term], right: list[Term]) -> list[Term]:
-    _limit(len(left) * len(right), 4 * MAX_TERMS)
+    _check_term_count(len(left) * len(right), 4 * MAX_TERMS)
     return _distinct(tuple(dict.fromkeys(a + b)) for a in left for b in right)
 
 
@@ -132,7 +132,7 @@ class _Parser:
     """From the loosest operator to the tightest: `+` and `-`, `*` and `/`, `:`, `^`."""
 
     def __init__(self, source: str, columns: Sequence[str], resolve: Callable[[str], str]) -> None:
-        self.tokens = Tokens(source, "formula")
+        self.tokens = Scanner(source, "formula")
         self.columns, self.resolve = columns, resolve
         self.intercept = True
         self.offsets: list[Variable] = []
@@ -148,7 +148,7 @@ class _Parser:
 
     def response(self) -> Variable:
         first = self.tokens.peek()
-        if self.at_call(*_FACTOR_MARKS):
+        if self.at_call(*_FACTOR_FUNCTIONS):
             response = self.factor()
         else:
             response = _variable(
@@ -175,7 +175,7 @@ class _Parser:
                         terms.setdefault(frozenset(term), term)
                     else:
                         terms.pop(frozenset(term), None)
-                _limit(len(terms))
+                _check_term_count(len(terms))
             sign = self.tokens.accept("+", "-")
         return list(terms.values())
 
@@ -220,7 +220,7 @@ class _Parser:
             return terms
         if self.tokens.accept("."):
             return [(Variable.column(name),) for name in self.columns]
-        if self.at_call(*_FACTOR_MARKS):
+        if self.at_call(*_FACTOR_FUNCTIONS):
             return [(self.factor(),)]
         if self.at_call("offset"):
             raise self.tokens.error("offset() can only be added, as a term by itself")

@@ -15,17 +15,16 @@ from plait.readers.names import Names, fold
 from plait.readers.paths import share_range
 from plait.readers.types import cells, dates
 from plait.readers.types.cells import DEFAULT_MISSING, Cells, Kind
-from plait.readers.types.inference import INFINITE, Reading, Tally
+from plait.readers.types.inference import INFINITE, CellCounts, Reading
 from plait.spec.read import ReadOptions
 
 _BATCH_CELLS = 2 << 20
 
 
 class Contents:
-    """The tables of a part, end to end and cut to its share. Columns go by the part's own names.
+    """A part's files as one table, cut to the part's share, with the part's own column names.
 
-    Typed columns are read anew for each use, so a large part is never held twice. What was parsed
-    from text is kept.
+    Parsed text is cached. Binary formats are read again for each use, to save memory.
     """
 
     def __init__(
@@ -38,18 +37,19 @@ class Contents:
         names = Names(table.names for table in tables)
         self.names = names.union
         self._spellings = dict(zip(tables, names.spellings, strict=True))
-        spans = [table.features for table in tables if isinstance(table, SparseTable)]
-        self.features = widest(spans)
+        self.features = feature_range([t.features for t in tables if isinstance(t, SparseTable)])
         wanted = share_range(sum(len(table.rows) for table in tables), share, shares)
         self.rows = len(wanted)
-        self._tables = _cut(tables, wanted)
+        self._tables = _keep_rows(tables, wanted)
         self._parsed: dict[tuple[Table, str], Cells] = {}
 
         missing = options.missing if isinstance(options.missing, dict) else {"*": options.missing}
         common = missing.get("*")
-        self._common = DEFAULT_MISSING if common is None else frozenset(map(str.strip, common))
+        self._common_markers = (
+            DEFAULT_MISSING if common is None else frozenset(map(str.strip, common))
+        )
         self._missing = {
-            names.find(name) or fold(name): self._common | {*map(str.strip, markers or [])}
+            names.find(name) or fold(name): self._common_markers | {*map(str.strip, markers or [])}
             for name, markers in missing.items()
             if name != "*"
         }
@@ -64,19 +64,19 @@ class Contents:
         """For each column that has been read as dates, the warnings of `dates` that apply."""
 
     def is_numeric(self, name: str) -> bool:
-        """Whether a column is known to hold numbers without a look at its cells."""
+        """Whether the file formats alone show that a column holds numbers."""
         return self._declared.get(name, "number") == "number" and all(
             name in self._spellings[table] and table.is_numeric(self._spellings[table][name])
             for table in self._tables
         )
 
-    def tallies(self, names: Sequence[str]) -> dict[str, list[Tally]]:
-        """Each column's tallies, one for each file."""
-        result: dict[str, list[Tally]] = {name: [] for name in names}
+    def cell_counts(self, names: Sequence[str]) -> dict[str, list[CellCounts]]:
+        """For each column, the counts of its kinds of cell in each file."""
+        result: dict[str, list[CellCounts]] = {name: [] for name in names}
         for batch in self.batches(names):
             for table in self._tables:
                 for name, (parsed, is_text) in zip(batch, self._parse(table, batch), strict=True):
-                    result[name].append(self._tally(table, name, parsed, is_text))
+                    result[name].append(self._count_cells(table, name, parsed, is_text))
         return result
 
     def holds_dates(self, name: str) -> bool:
@@ -86,7 +86,7 @@ class Contents:
         return any(dates.is_date(level, format) for level in levels)
 
     def batches(self, names: Sequence[str]) -> Iterator[Sequence[str]]:
-        """The names, as many at a time as make a small load."""
+        """The names in groups that are small enough to load together."""
         step = max(1, _BATCH_CELLS // max(self.rows, 1))
         if not all(table.is_typed for table in self._tables):
             step = max(step, len(names) // 8)  # Every batch is one more pass over the text.
@@ -121,8 +121,8 @@ class Contents:
             row -= len(table.rows)
         raise IndexError("the part has no such row")
 
-    def _own(self, table: Table, names: Sequence[str]) -> list[str]:
-        """A file's spellings of the names, which count as read from here on."""
+    def _names_in_file(self, table: Table, names: Sequence[str]) -> list[str]:
+        """The names as one file spells them. They are recorded as read."""
         spelling, is_sparse = self._spellings[table], isinstance(table, SparseTable)
         for name in names:
             if name not in spelling and not (is_sparse and is_feature(name)):
@@ -131,19 +131,19 @@ class Contents:
         return [spelling.get(name, name) for name in names]
 
     def _markers(self, name: str) -> frozenset[str]:
-        return self._missing.get(name, self._common)
+        return self._missing.get(name, self._common_markers)
 
     def _date_format(self, name: str) -> str | None:
         return self._date_formats.get(name) or self._date_formats.get("*")
 
-    def _tally(self, table: Table, name: str, parsed: Cells, is_text: bool) -> Tally:
+    def _count_cells(self, table: Table, name: str, parsed: Cells, is_text: bool) -> CellCounts:
         counts = np.bincount(parsed.kinds, minlength=len(Kind)).tolist()
         counts[Kind.MISSING] = 0
         first = [
             table.place(int((parsed.kinds == kind).argmax())) if count else None
             for kind, count in enumerate(counts)
         ]
-        return Tally(
+        return CellCounts(
             counts=counts,
             first=first,
             declared=self._declared.get(name),
@@ -157,7 +157,9 @@ class Contents:
         """Each column's cells, and whether a typed format stores them as text."""
         found = {name: self._parsed[table, name] for name in names if (table, name) in self._parsed}
         new = [name for name in dict.fromkeys(names) if name not in found]
-        columns = dict(zip(new, table.read(self._own(table, new)) if new else [], strict=True))
+        columns = dict(
+            zip(new, table.read(self._names_in_file(table, new)) if new else [], strict=True)
+        )
         text = {name: column for name, column in columns.items() if column.dtype == pl.String}
         if text:
             markers = [self._markers(name) for name in text]
@@ -177,10 +179,12 @@ class Contents:
                 cells.parse_text([column], [self._markers(name)], table.notation)[0].values
                 if column.dtype == pl.String
                 else cells.typed_numbers(column, self._markers(name), name in exact)
-                for name, column in zip(names, table.read(self._own(table, names)), strict=True)
+                for name, column in zip(
+                    names, table.read(self._names_in_file(table, names)), strict=True
+                )
             ]
         else:
-            self._own(table, names)
+            self._names_in_file(table, names)
             columns = [parsed.values for parsed, _ in self._parse(table, names)]
         for name, values in zip(names, columns, strict=True):
             if (is_infinite := np.isinf(values)).any():
@@ -191,7 +195,7 @@ class Contents:
     def _text(self, columns: Mapping[str, tuple[str, Reading]]) -> dict[str, pl.Series]:
         pieces = {label: [pl.Series(dtype=pl.String)] for label in columns}
         for table in self._tables if columns else []:
-            stored = table.read(self._own(table, [name for name, _ in columns.values()]))
+            stored = table.read(self._names_in_file(table, [name for name, _ in columns.values()]))
             for (label, (name, reading)), column in zip(columns.items(), stored, strict=True):
                 notation = table.notation if reading.form == "numbers" else None
                 levels = cells.as_text(column, self._markers(name), notation)
@@ -223,7 +227,7 @@ class Contents:
         if not isinstance(table, SparseTable):
             batches = (np.column_stack(self._numbers(table, b)) for b in self.batches(names))
             return csr_array(hstack([csr_array(batch) for batch in batches]))
-        matrix = table.select(self._own(table, names))
+        matrix = table.select(self._names_in_file(table, names))
         own = {name: at for at, name in enumerate(names) if name in self._missing}
         for name, at in [("*", None), *own.items()]:
             if marked := cells.marked_numbers(self._markers(name)):
@@ -237,14 +241,12 @@ class Contents:
         return matrix
 
 
-def widest(spans: Sequence[range]) -> range | None:
-    """The features of several sparse tables together, or None without any such table."""
-    if not spans:
-        return None
-    return range(min(span.start for span in spans), max(span.stop for span in spans))
+def feature_range(spans: Sequence[range]) -> range | None:
+    """The feature indices that cover those of several sparse tables, if there are any."""
+    return range(min(s.start for s in spans), max(s.stop for s in spans)) if spans else None
 
 
-def _cut(tables: Sequence[Table], wanted: range) -> list[Table]:
+def _keep_rows(tables: Sequence[Table], wanted: range) -> list[Table]:
     """The tables that hold some of the wanted rows, each narrowed to those."""
     kept, start = [], 0
     for table in tables:

@@ -12,7 +12,7 @@ from plait.readers.contents import Contents
 from plait.readers.formats.sparse import is_feature
 from plait.readers.names import Names
 from plait.readers.source import Source
-from plait.readers.types.inference import Reading, Tally, infer_types
+from plait.readers.types.inference import CellCounts, Reading, infer_types
 from plait.spec.read import ColumnType
 from plait.spec.strict import suggest
 
@@ -37,7 +37,7 @@ def read_table(
     contents = source.open()
     if types is None:
         names = [*contents.names, *(f"x{index}" for index in contents.features or [])]
-        inferred = _infer(contents.tallies(names))
+        inferred = _infer(contents.cell_counts(names))
         return contents.frame({name: (name, inferred[name]) for name in names})
     own = dict(zip(types, _find(source, list(types)), strict=True))
     readings = {n: t if isinstance(t, Reading) else Reading.of(t) for n, t in types.items()}
@@ -70,13 +70,15 @@ def _find(source: Source, names: Sequence[str]) -> list[str]:
 
 
 def _check_numbers(contents: Contents, names: Sequence[str]) -> None:
-    tallies = contents.tallies(names)
-    _infer({name: [replace(t, declared="number") for t in tallies[name]] for name in tallies})
+    cell_counts = contents.cell_counts(names)
+    _infer(
+        {name: [replace(t, declared="number") for t in cell_counts[name]] for name in cell_counts}
+    )
 
 
-def _infer(tallies: Mapping[str, Sequence[Tally]]) -> dict[str, Reading]:
-    decided, readings = infer_types(tallies, _OneSite()), {}
-    for name in tallies:
+def _infer(cell_counts: Mapping[str, Sequence[CellCounts]]) -> dict[str, Reading]:
+    decided, readings = infer_types(cell_counts, _OneSite()), {}
+    for name in cell_counts:
         if isinstance(reading := decided[name], DataError):
             raise reading
         readings[name] = reading

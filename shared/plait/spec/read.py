@@ -41,7 +41,7 @@ class ReadOptions(StrictModel):
     date_format: str | dict[str, str] | None = None
 
     def over(self, base: "ReadOptions") -> "ReadOptions":
-        """These options, with those of `base` where these say nothing."""
+        """These options, with those of `base` as defaults."""
         return base.model_copy(update=self.model_dump(exclude_none=True))
 
     @field_validator("names")
@@ -106,7 +106,7 @@ class ReadOptions(StrictModel):
 
     @field_validator("types", mode="before")
     @classmethod
-    def _spell_types(cls, given: Any) -> Any:
+    def _normalize_types(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
         for name in map(str, given.values()):

@@ -1,6 +1,6 @@
 """The columns of a dataset, as all its parts agree on them.
 
-The ranks first exchange outlines of their parts, and then agree on the types of the columns in use.
+The ranks exchange summaries of their parts, and then agree on the types of the columns in use.
 Every rank draws the same conclusions from the same messages, so a fault in one site's file is
 raised by all, in the same words.
 """
@@ -13,7 +13,7 @@ from scipy.sparse import csr_array
 
 from plait.errors import DataError
 from plait.federation.pooling.gate import Gate
-from plait.federation.schema.outlines import Outlines, outline
+from plait.federation.schema.names import AgreedNames, summarize
 from plait.readers import ColumnType, Source
 from plait.readers.types.inference import Reading, infer_types
 from plait.spec.part import Axis
@@ -32,60 +32,60 @@ class Columns:
         self._axis = axis
         self._readings: dict[str, Reading] = {}
         self._problems: dict[str, str] = {}
-        self._agreed: Outlines | None = None
+        self._agreed: AgreedNames | None = None
 
     @property
-    def _outlines(self) -> Outlines:
+    def _names(self) -> AgreedNames:
         # Python 3.11's cached_property has one lock for all instances, and ranks may be threads.
         if self._agreed is None:
-            outlines = self._gate.reveal(
-                "column names and the number of rows", outline(self._source, self._gate.policy)
+            parts = self._gate.reveal(
+                "column names and the number of rows", summarize(self._source, self._gate.policy)
             )
-            self._agreed = Outlines(outlines, self._axis)
+            self._agreed = AgreedNames(parts, self._axis)
         return self._agreed
 
     @property
     def names(self) -> list[str]:
         """Every part's columns, in order of first appearance, without those a policy hides."""
-        return self._outlines.names
+        return self._names.names
 
     @property
     def sites(self) -> list[str]:
         """Each rank's site."""
-        return [part["site"] for part in self._outlines.outlines]
+        return [part["site"] for part in self._names.parts]
 
     @property
     def rows(self) -> list[int]:
         """Each rank's number of rows."""
-        return [part["rows"] for part in self._outlines.outlines]
+        return [part["rows"] for part in self._names.parts]
 
     @property
     def is_sparse(self) -> bool:
         """Whether some part is stored without its zeros."""
-        return self._outlines.is_sparse
+        return self._names.is_sparse
 
     def __contains__(self, name: str) -> bool:
-        return self._outlines.find(name) is not None
+        return self._names.find(name) is not None
 
     def resolve(self, name: str) -> str:
         """The agreed spelling of a column's name."""
-        return self._outlines.resolve(name)
+        return self._names.resolve(name)
 
     def held(self, rank: int | None = None) -> list[str]:
         """The columns that a rank holds, by default this one."""
         if self._axis == "rows":
             return self.names
-        spelling = self._outlines.spellings[self._gate.rank if rank is None else rank]
+        spelling = self._names.spellings[self._gate.rank if rank is None else rank]
         return [name for name in self.names if name in spelling]
 
     def holds(self, name: str) -> bool:
         """Whether this rank holds a column."""
         agreed = self.resolve(name)
-        return self._axis == "rows" or agreed in self._outlines.spellings[self._gate.rank]
+        return self._axis == "rows" or agreed in self._names.spellings[self._gate.rank]
 
     def lack(self, name: str) -> str | None:
         """A message about a part that lacks a column which others have, if there is one."""
-        return self._outlines.lack(self.resolve(name))
+        return self._names.lack(self.resolve(name))
 
     def place(self, row: int) -> str:
         """The site, file and line of one of this part's rows."""
@@ -97,7 +97,7 @@ class Columns:
 
     def readings(self, names: Sequence[str]) -> dict[str, Reading]:
         """How each column is to be read."""
-        agreed = list(map(self._outlines.resolve, names))
+        agreed = list(map(self._names.resolve, names))
         self._agree(agreed)
         for name in agreed:
             if name in self._problems:
@@ -129,8 +129,8 @@ class Columns:
 
     def sparse(self, names: Sequence[str]) -> csr_array:
         """Numeric columns as a sparse matrix with NaN for missing."""
-        if self._outlines.is_all_features:  # There may be millions, and nothing to agree on.
-            own = list(map(self._outlines.resolve, names))
+        if self._names.is_all_features:  # There may be millions, and nothing to agree on.
+            own = list(map(self._names.resolve, names))
             self._gate.policy.check_columns(self._source.site, own)
         else:
             own = self._own_numeric(names)
@@ -154,7 +154,7 @@ class Columns:
         return self._gate.reveal("how the files were read", part | {"rows": rows, "files": files})
 
     def _own(self, name: str) -> str:
-        return self._outlines.spellings[self._gate.rank].get(self.resolve(name), name)
+        return self._names.spellings[self._gate.rank].get(self.resolve(name), name)
 
     def _own_numeric(self, names: Sequence[str]) -> list[str]:
         for name, type in self.types(names).items():
@@ -163,32 +163,31 @@ class Columns:
                     f"column {name!r} holds text or codes, and numbers are needed here; "
                     f"leave it out, or set `types: {{{name}: number}}`"
                 )
-        spelling, by_rows = self._outlines.spellings[self._gate.rank], self._axis == "rows"
-        agreed = map(self._outlines.resolve, names)
+        spelling, by_rows = self._names.spellings[self._gate.rank], self._axis == "rows"
+        agreed = map(self._names.resolve, names)
         return [spelling.get(name, name) for name in agreed if by_rows or name in spelling]
 
     def _agree(self, names: Sequence[str]) -> None:
         """Give every name a type or a problem, with all of them in the same rounds."""
-        outlines = self._outlines
-        spelling = outlines.spellings[self._gate.rank]
+        spelling = self._names.spellings[self._gate.rank]
         known = self._readings.keys() | self._problems.keys()
         new = [name for name in dict.fromkeys(names) if name not in known]
         self._gate.policy.check_columns(
             self._source.site, (spelling[n] for n in new if n in spelling)
         )
-        open_names = []
+        untyped = []
         for name in new:
-            if lack := outlines.lack(name):
+            if lack := self._names.lack(name):
                 self._problems[name] = lack
-            elif outlines.is_numeric(name):
+            elif self._names.is_numeric(name):
                 self._readings[name] = Reading("number")
             else:
-                open_names.append(name)
-        if not open_names:
+                untyped.append(name)
+        if not untyped:
             return
-        mine = self._source.open().tallies([spelling[n] for n in open_names if n in spelling])
-        tallies = {name: mine[spelling[name]] if name in spelling else [] for name in open_names}
-        for name, decided in infer_types(tallies, self._gate).items():
+        mine = self._source.open().cell_counts([spelling[n] for n in untyped if n in spelling])
+        cell_counts = {name: mine[spelling[name]] if name in spelling else [] for name in untyped}
+        for name, decided in infer_types(cell_counts, self._gate).items():
             if isinstance(decided, DataError):
                 self._problems[name] = str(decided)
             else:

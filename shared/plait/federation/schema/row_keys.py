@@ -10,7 +10,7 @@ from plait.federation.schema.columns import Columns
 
 
 def compare_keys(gate: Gate, columns: Columns, key: str) -> None:
-    """Collective. Only digests of the keys travel; halving finds the first row that differs."""
+    """Collective. Only digests of the keys are sent. Bisection finds the first row that differs."""
     name = columns.resolve(key)
     for rank, site in enumerate(columns.sites):
         if name not in columns.held(rank):
@@ -20,16 +20,16 @@ def compare_keys(gate: Gate, columns: Columns, key: str) -> None:
     if keys.null_count():
         raise DataError(f"{columns.place(int(keys.is_null().arg_true()[0]))}: the key is missing")
 
-    def odd_rank(rows: int) -> int | None:
+    def differing_rank(rows: int) -> int | None:
         digests = gate.reveal("comparing a key column", _digest(keys.head(rows)))
         return next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
 
     same, different = 0, len(keys)
-    if (odd := odd_rank(different)) is None:
+    if (odd := differing_rank(different)) is None:
         return
     while different - same > 1:
         middle = (same + different) // 2
-        if (found := odd_rank(middle)) is None:
+        if (found := differing_rank(middle)) is None:
             same = middle
         else:
             different, odd = middle, found

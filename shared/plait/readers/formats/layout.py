@@ -12,7 +12,7 @@ from plait.readers.formats.records import Dialect
 from plait.readers.formats.text import offset_of_line
 from plait.readers.limits import MAX_LINE_BYTES
 from plait.readers.names import fold
-from plait.readers.types.cells import DEFAULT_MISSING, Kind, Notation, judge
+from plait.readers.types.cells import DEFAULT_MISSING, Kind, Notation, classify
 from plait.spec.read import ReadOptions
 
 _SAMPLE_BYTES = 64 << 10
@@ -140,14 +140,14 @@ def _detect_separator(lines: list[str], quote: str | None, options: ReadOptions)
 def _is_one_column_with_commas(lines: list[str]) -> bool:
     """Whether this is one column with decimal commas, which looks like a title over two."""
     name, *cells = [line.strip() for line in lines if line.strip()] or [""]
-    if judge(name, Notation())[0] != Kind.WORD or re.search("[,;|\t]", name):
+    if classify(name, Notation())[0] != Kind.WORD or re.search("[,;|\t]", name):
         return False
     divided = [cell for cell in cells if re.search("[,;|\t]", cell)]
     return bool(divided) and all(re.fullmatch(r"[-+]?\d+,\d+", cell) for cell in divided)
 
 
 def _is_number(cell: str) -> bool:
-    return judge(cell, Notation(None))[0] in _NUMBERS
+    return classify(cell, Notation(None))[0] in _NUMBERS
 
 
 def _is_comment(row: _Row) -> bool:
@@ -175,7 +175,7 @@ def _has_row_names(rows: list[_Row]) -> bool:
 def _labels_numbers(row: _Row, below: list[_Row]) -> bool:
     """Whether a row has a word at the top of a column of numbers."""
     for at, cell in enumerate(row.cells[:_SAMPLE_COLUMNS]):
-        if judge(cell, Notation(None))[0] == Kind.WORD:
+        if classify(cell, Notation(None))[0] == Kind.WORD:
             column = [other.cells[at] for other in below[:20] if any(other.cells[at : at + 1])]
             if 2 * sum(map(_is_number, column)) > len(column):
                 return True
@@ -248,7 +248,7 @@ def _matches_names(names: list[str], row: _Row, below: list[_Row]) -> bool:
     """Whether a row is a header that the given names repeat or replace."""
     if 2 * len({*map(fold, row.filled)} & {*map(fold, names)}) > len(names):
         return True
-    words = [judge(cell, Notation(None))[0] == Kind.WORD for cell in row.filled]
+    words = [classify(cell, Notation(None))[0] == Kind.WORD for cell in row.filled]
     return all(words) and len(words) > 1 and _labels_numbers(row, below)
 
 

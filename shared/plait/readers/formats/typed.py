@@ -34,12 +34,12 @@ class FrameTable(Table):
     ) -> None:
         self.where = where
         self._frame, self._path = frame, path
-        schema = self._guarded(frame.collect_schema)
+        schema = self._or_data_error(frame.collect_schema)
         self._positions = {name: at for at, name in enumerate(schema)}
         stored = [name for name in schema if not name.startswith("__index_level_")]
         self._stored = {name: stored[at] for name, at in name_columns(stored, names, where).items()}
         self.dtypes = {name: schema[own] for name, own in self._stored.items()}
-        rows = self._guarded(frame.select(pl.len()).collect).item()
+        rows = self._or_data_error(frame.select(pl.len()).collect).item()
         super().__init__(where, list(self._stored), rows, {"format": format})
 
     def is_numeric(self, name: str) -> bool:
@@ -50,16 +50,16 @@ class FrameTable(Table):
         return dtype.is_float() or dtype in (pl.Int8, pl.Int16, pl.Int32, *_SMALL_UNSIGNED)
 
     def read(self, names: Sequence[str]) -> list[pl.Series]:
-        chosen = self._frame.select(self._plain(name) for name in dict.fromkeys(names))
+        chosen = self._frame.select(self._select(name) for name in dict.fromkeys(names))
         try:
             frame = self._collect(chosen)
         except DataError:
             for name in names:  # Find the column that is to blame.
-                self._collect(self._frame.select(self._plain(name)), name)
+                self._collect(self._frame.select(self._select(name)), name)
             raise
-        return [self._finish(name, frame[self._stored[name]]) for name in names]
+        return [self._convert(name, frame[self._stored[name]]) for name in names]
 
-    def _plain(self, name: str) -> pl.Expr:
+    def _select(self, name: str) -> pl.Expr:
         """A column as numbers, booleans or text. A timestamp is a count of its units in UTC."""
         dtype = self.dtypes[name]
         column = pl.nth(self._positions[self._stored[name]])
@@ -72,7 +72,7 @@ class FrameTable(Table):
             )
         return column.to_physical() if dtype == pl.Datetime else column.cast(pl.String)
 
-    def _finish(self, name: str, column: pl.Series) -> pl.Series:
+    def _convert(self, name: str, column: pl.Series) -> pl.Series:
         dtype = self.dtypes[name]
         if str(dtype) == "Float16":
             return pl.Series(_widen_halves(column.to_numpy()))
@@ -86,10 +86,10 @@ class FrameTable(Table):
         return times.dt.to_string("%F %T%.f").str.strip_suffix(" 00:00:00")
 
     def _collect(self, frame: pl.LazyFrame, name: str | None = None) -> pl.DataFrame:
-        return self._guarded(frame.slice(self.rows.start, len(self.rows)).collect, name)
+        return self._or_data_error(frame.slice(self.rows.start, len(self.rows)).collect, name)
 
-    def _guarded(self, load: Callable[[], _T], name: str | None = None) -> _T:
-        """Polars' own messages may quote cells, so none is passed on."""
+    def _or_data_error(self, load: Callable[[], _T], name: str | None = None) -> _T:
+        """Replace Polars' errors, whose messages may quote cells."""
         try:
             return load()
         except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
@@ -156,11 +156,8 @@ def open_parquet(path: Path, names: list[str] | None, where: str) -> FrameTable:
 
 
 def _scan(path: Path, schema: Mapping[str, pl.DataType] | None = None) -> pl.LazyFrame:
-    if schema is None:
-        return pl.scan_parquet(path, glob=False, hive_partitioning=False)
-    return pl.scan_parquet(
-        path, glob=False, hive_partitioning=False, schema=schema, extra_columns="ignore"
-    )
+    options: Any = {"schema": schema, "extra_columns": "ignore"} if schema else {}
+    return pl.scan_parquet(path, glob=False, hive_partitioning=False, **options)
 
 
 def open_npy(path: Path, names: list[str] | None, where: str) -> ArrayTable:

@@ -1,7 +1,6 @@
-"""What a cell is, judged by itself.
+"""Classifies each cell as an integer, a word, a date and so on, and finds its value.
 
-Every cell gets a kind and, where it has one, a value. A column's type follows later from how many
-cells of each kind all sites hold together, so it cannot depend on how the rows are split.
+A column's type is inferred later, from the kinds of its cells at all sites.
 """
 
 import math
@@ -23,7 +22,7 @@ _PLACEHOLDER = re.compile(
     r"[\W\d_]+|#.*|n\.?[ad]\.?|miss(ing)?|unk(nown)?|not \w+|[<>≤≥~]=?\s*[\d.,]+", re.IGNORECASE
 )
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
-_TWO_WAYS = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
+_DECIMAL_OR_THOUSANDS = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
 _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{groups} '\u2019]\d{{3}})+([{mark}]\d*)?", re.ASCII)
     for mark, groups in ((".", ","), (",", "."))
@@ -32,13 +31,11 @@ _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T].*)?")
 _OTHER_DATE = re.compile(
     r"(\d\d?([./ -])(\d\d?|[A-Za-z]{3})\2\d{4}|\d\d?/\d\d?/\d\d|\d{4}[./]\d\d?[./]\d\d?)( .*)?"
 )
-_EXACT_INTEGERS = 2.0**53
-_CELLS_AT_ONCE = 1 << 20
+_MAX_EXACT_INTEGER = 2.0**53
+_BATCH_CELLS = 1 << 20
 
 
 class Kind(IntEnum):
-    """The kinds of cell."""
-
     MISSING = 0
     NO_NUMBER = 1  # such as None: missing among numbers, a level among words
     INTEGER = 2
@@ -80,8 +77,8 @@ class Cells:
     has_point_zero: bool = False
 
 
-def judge(cell: str, notation: Notation) -> tuple[Kind, float]:
-    """The kind and value of one cell, which has no padding."""
+def classify(cell: str, notation: Notation) -> tuple[Kind, float]:
+    """The kind and value of one cell, whose surrounding spaces have been removed."""
     if not cell.isascii():
         # Only full-width forms and spaces are folded: NFKC would also turn 10² into 102.
         cell = "".join(
@@ -99,8 +96,8 @@ def judge(cell: str, notation: Notation) -> tuple[Kind, float]:
         return Kind.INFINITE, -math.inf if cell[0] == "-" else math.inf
     if cell[0].isalpha():
         return (Kind.PLACEHOLDER if _PLACEHOLDER.fullmatch(cell) else Kind.WORD), math.nan
-    doubtful = notation.decimal is None and ("," in cell or notation.point_may_group)
-    if doubtful and re.fullmatch(_TWO_WAYS, cell):
+    is_mark_unknown = notation.decimal is None and ("," in cell or notation.point_may_group)
+    if is_mark_unknown and re.fullmatch(_DECIMAL_OR_THOUSANDS, cell):
         return Kind.AMBIGUOUS, math.nan
     if notation.comma_may_list and re.fullmatch(r"[-+]?\d+,\d+", cell):
         return Kind.AMBIGUOUS, math.nan
@@ -121,13 +118,13 @@ def judge(cell: str, notation: Notation) -> tuple[Kind, float]:
 def parse_text(
     columns: Sequence[pl.Series], missing: Sequence[frozenset[str]], notation: Notation
 ) -> list[Cells]:
-    """Judge columns of text, each with its markers for a missing value.
+    """Classify columns of text, each with its own markers for a missing value.
 
-    They go through Polars end to end, as one series, because a call costs more than a small file's
-    cells do. What is not a plain number is judged in Python, once for each distinct spelling.
+    They are joined into one series, since each Polars call has a fixed cost. Cells that are not
+    plain numbers are classified in Python, once for each distinct spelling.
     """
     rows = len(columns[0])
-    if len(columns) > 1 and rows * len(columns) > _CELLS_AT_ONCE:
+    if len(columns) > 1 and rows * len(columns) > _BATCH_CELLS:
         half = len(columns) // 2
         first = parse_text(columns[:half], missing[:half], notation)
         return first + parse_text(columns[half:], missing[half:], notation)
@@ -148,25 +145,25 @@ def parse_text(
     )
     digits = np.zeros(len(cells), np.uint32)
     digits[whole] = length.to_numpy()
-    kinds[(digits > 0) & (values >= _EXACT_INTEGERS)] = Kind.LONG
+    kinds[(digits > 0) & (values >= _MAX_EXACT_INTEGER)] = Kind.LONG
     kinds[whole[(digits[whole] > 1) & has_zero.to_numpy()]] = Kind.PADDED
 
     point_zero = np.zeros(len(cells), bool)
     point_zero[whole] = ends_in_zero.to_numpy()
 
-    odd = np.flatnonzero(np.isnan(values))
-    spellings, which = _distinct(cells.gather(odd).fill_null(""))
-    judged = [judge(spelling, notation) for spelling in spellings]
-    kinds[odd] = np.array([kind for kind, _ in judged], np.uint8)[which]
-    values[odd] = np.array([value for _, value in judged])[which]
+    others = np.flatnonzero(np.isnan(values))
+    spellings, which = _distinct(cells.gather(others).fill_null(""))
+    classified = [classify(spelling, notation) for spelling in spellings]
+    kinds[others] = np.array([kind for kind, _ in classified], np.uint8)[which]
+    values[others] = np.array([value for _, value in classified])[which]
 
     marked = {markers: np.array([s in markers for s in spellings], bool) for markers in {*missing}}
     result = []
     for number, markers in enumerate(missing):
         span = slice(number * rows, (number + 1) * rows)
-        own = slice(*np.searchsorted(odd, [span.start, span.stop]))
-        gone = odd[own][marked[markers][which[own]]]
-        kinds[gone], values[gone] = Kind.MISSING, np.nan
+        own = slice(*np.searchsorted(others, [span.start, span.stop]))
+        dropped = others[own][marked[markers][which[own]]]
+        kinds[dropped], values[dropped] = Kind.MISSING, np.nan
         _drop_marked(kinds[span], values[span], markers)
         widths = [digits[span][kinds[span] == kind] for kind in (Kind.INTEGER, Kind.PADDED)]
         plain_width, padded_width = (int(w[w > 0].min()) if w.any() else 0 for w in widths)
@@ -176,26 +173,26 @@ def parse_text(
 
 
 def _plain_numbers(cells: pl.Series, notation: Notation) -> NDArray[np.float64]:
-    """The values of the cells that need no closer look, and NaN for the others."""
+    """The values of the cells that are plain numbers, and NaN for the others."""
     plain = cell = pl.col("cell")
     if notation.decimal == ",":
         plain = pl.when(~cell.str.contains(".", literal=True)).then(
             cell.str.replace(",", ".", literal=True)
         )
     elif notation.decimal is None and notation.point_may_group:
-        plain = pl.when(~cell.str.contains(f"^{_TWO_WAYS}$")).then(cell)
+        plain = pl.when(~cell.str.contains(f"^{_DECIMAL_OR_THOUSANDS}$")).then(cell)
     values = cells.to_frame("cell").select(plain.cast(pl.Float64, strict=False))
     return values.to_series().to_numpy(writable=True)
 
 
 def parse_typed(column: pl.Series, missing: frozenset[str]) -> Cells:
-    """Judge a column that the file holds as numbers or booleans."""
+    """Classify a column that the file stores as numbers or booleans."""
     values = typed_numbers(column, missing, exact=False)
     kinds = _number_kinds(values)
     if column.dtype == pl.Boolean:
         kinds[kinds == Kind.INTEGER] = Kind.BOOLEAN
     elif not column.dtype.is_float():
-        kinds[values >= _EXACT_INTEGERS] = Kind.LONG
+        kinds[values >= _MAX_EXACT_INTEGER] = Kind.LONG
     return Cells(kinds, values)
 
 
@@ -232,15 +229,15 @@ def as_text(
         column = column.fill_nan(None) if column.dtype.is_float() else column
     spellings, which = _distinct(column.cast(pl.String).fill_null(""))
     levels = [as_level(spelling) for spelling in spellings]
-    gone = {"", *map(as_level, missing)}
-    levels = ["" if level in gone else level for level in levels]
+    dropped = {"", *map(as_level, missing)}
+    levels = ["" if level in dropped else level for level in levels]
     if notation:
         levels = _spell_by_value(levels, notation, marked_numbers(missing))
     return pl.Series([level or None for level in levels], dtype=pl.String).gather(which)
 
 
 def as_level(cell: str) -> str:
-    """A cell without padding, with accents composed, and with `1.0` spelled `1`."""
+    """A cell without surrounding spaces, with accents composed, and with `1.0` spelled `1`."""
     if not cell.isascii():
         cell = unicodedata.normalize("NFC", cell).replace("\xa0", " ")
     cell = cell.strip()
@@ -249,17 +246,17 @@ def as_level(cell: str) -> str:
 
 def _spell_by_value(levels: list[str], notation: Notation, markers: list[float]) -> list[str]:
     """Whole numbers keep their digits, since a float would merge long ones and drop zeros."""
-    judged = [judge(level, notation) for level in levels]
-    shortest = pl.Series([value + 0.0 for _, value in judged], dtype=pl.Float64).cast(pl.String)
+    classified = [classify(level, notation) for level in levels]
+    shortest = pl.Series([value + 0.0 for _, value in classified], dtype=pl.Float64).cast(pl.String)
     spelled = []
-    for level, (kind, value), number in zip(levels, judged, shortest, strict=True):
+    for level, (kind, value), number in zip(levels, classified, shortest, strict=True):
         if kind == Kind.BOOLEAN:
             spelled.append(level.lower())
         elif kind not in (Kind.INTEGER, Kind.FRACTION) or re.match(r"0\d", level):
             spelled.append(level)
         elif value in markers:
             spelled.append("")
-        elif abs(value) >= _EXACT_INTEGERS and (whole := re.fullmatch(r"(-?\d+)(\.0*)?", level)):
+        elif abs(value) >= _MAX_EXACT_INTEGER and (whole := re.fullmatch(r"(-?\d+)(\.0*)?", level)):
             spelled.append(whole[1])
         else:
             spelled.append(as_level(number))
@@ -287,7 +284,7 @@ def _number_kinds(values: NDArray[np.float64]) -> NDArray[np.uint8]:
 
 def marked_numbers(markers: frozenset[str]) -> list[float]:
     """The markers that are numbers. They match by value, so that `0` covers `0.0`."""
-    values = (judge(marker, Notation(None)) for marker in markers - DEFAULT_MISSING)
+    values = (classify(marker, Notation(None)) for marker in markers - DEFAULT_MISSING)
     return [value for kind, value in values if kind != Kind.BOOLEAN and not math.isnan(value)]
 
 
@@ -295,5 +292,5 @@ def _drop_marked(
     kinds: NDArray[np.uint8], values: NDArray[np.float64], markers: frozenset[str]
 ) -> None:
     if numbers := marked_numbers(markers):
-        gone = np.isin(values, numbers) & (kinds != Kind.BOOLEAN)
-        kinds[gone], values[gone] = Kind.MISSING, np.nan
+        dropped = np.isin(values, numbers) & (kinds != Kind.BOOLEAN)
+        kinds[dropped], values[dropped] = Kind.MISSING, np.nan

@@ -3,7 +3,7 @@
 That spelling is `2024-01-31`, followed by ` 08:30:00` unless the time is midnight. A time with a
 zone is given in UTC. Dates in this spelling are equal, and sort, exactly as their text does.
 
-Each file is judged by its own cells, since sites may write dates differently. Nothing is guessed:
+Sites may write dates differently, so each file's format is detected by itself. Nothing is guessed:
 `01/02/2024` is read only if the file's other dates, or `date_format`, show which is the day.
 """
 

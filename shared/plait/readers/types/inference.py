@@ -39,7 +39,7 @@ class Sites(Protocol):
 
 
 @dataclass(frozen=True)
-class Tally:
+class CellCounts:
     """One column of one file. It never leaves its site.
 
     `counts` and the `first` place of each kind are indexed by kind. `stored_as` is set for a
@@ -75,10 +75,10 @@ class Reading:
 
 
 def infer_types(
-    tallies: Mapping[str, Sequence[Tally]], sites: Sites
+    cell_counts: Mapping[str, Sequence[CellCounts]], sites: Sites
 ) -> dict[str, Reading | DataError]:
     """Collective. For each column, how to read it, or the error that names a cell in the way."""
-    running = {name: _decide(name, own) for name, own in tallies.items()}
+    running = {name: _decide(name, own) for name, own in cell_counts.items()}
     questions = {name: next(column) for name, column in running.items()}
     decided: dict[str, Reading | DataError] = {}
     while questions:
@@ -108,22 +108,22 @@ def _any(**flags: object) -> _Asking[set[str]]:
     return {name for name, answer in zip(flags, answers, strict=True) if answer}
 
 
-def _decide(name: str, tallies: Sequence[Tally]) -> _Asking[Reading]:
-    own = {tally.declared for tally in tallies}
-    files = [tally for tally in tallies if any(tally.counts[Kind.NO_NUMBER :])]
-    judged = [] if own & {"text", "date"} else files
+def _decide(name: str, cell_counts: Sequence[CellCounts]) -> _Asking[Reading]:
+    own = {file.declared for file in cell_counts}
+    files = [file for file in cell_counts if any(file.counts[Kind.NO_NUMBER :])]
+    inferred = [] if own & {"text", "date"} else files
     # Among words, `true`, `inf` or the odd date is one more word, and a site need not tell of it.
-    words, not_numbers = _count(judged, _WORDS), _count(judged, _NOT_NUMBERS)
-    dated = [file for file in judged if _count([file], _WORDS) >= 2 * file.counts[Kind.WORD]]
+    words, not_numbers = _count(inferred, _WORDS), _count(inferred, _NOT_NUMBERS)
+    dated = [file for file in inferred if _count([file], _WORDS) >= 2 * file.counts[Kind.WORD]]
     seen = yield from _any(
         **{type: type in own for type in get_args(ColumnType)},
-        numbers=_count(judged, _NUMBERS),
+        numbers=_count(inferred, _NUMBERS),
         not_numbers=not_numbers,
-        booleans=_count(judged, [Kind.BOOLEAN]) and not words,
-        padded=_count(judged, [Kind.PADDED]),
-        long=_count(judged, [Kind.LONG]),
-        ambiguous=_count(judged, [Kind.AMBIGUOUS]),
-        infinite=_count(judged, [Kind.INFINITE]) and not not_numbers,
+        booleans=_count(inferred, [Kind.BOOLEAN]) and not words,
+        padded=_count(inferred, [Kind.PADDED]),
+        long=_count(inferred, [Kind.LONG]),
+        ambiguous=_count(inferred, [Kind.AMBIGUOUS]),
+        infinite=_count(inferred, [Kind.INFINITE]) and not not_numbers,
         iso_dates=_count(dated, [Kind.ISO_DATE]),
         other_dates=_count(dated, [Kind.OTHER_DATE]),
         stored_as_text=any(file.stored_as == "text" for file in files),
@@ -153,7 +153,7 @@ def _decide(name: str, tallies: Sequence[Tally]) -> _Asking[Reading]:
     return Reading(type, form, bool(declared), warning)
 
 
-def _infer(name: str, files: Sequence[Tally], seen: set[str]) -> _Asking[ColumnType]:
+def _infer(name: str, files: Sequence[CellCounts], seen: set[str]) -> _Asking[ColumnType]:
     as_text = f"`types: {{{name}: text}}`"
     if {"iso_dates", "other_dates"} <= seen:
         mixed = [
@@ -206,11 +206,11 @@ def _is_positive(margin: int, signs: set[str] | None = None) -> _Asking[bool]:
     return "positive" in signs
 
 
-def _is_all(file: Tally, kinds: Sequence[Kind], rather_than: Sequence[Kind]) -> bool:
+def _is_all(file: CellCounts, kinds: Sequence[Kind], rather_than: Sequence[Kind]) -> bool:
     return _count([file], kinds) >= _MIN_CELLS_TO_INFER_TYPE and not _count([file], rather_than)
 
 
-def _has_stray_zeros(files: Sequence[Tally]) -> _Asking[bool]:
+def _has_stray_zeros(files: Sequence[CellCounts]) -> _Asking[bool]:
     """Whether a few cells have leading zeros while shorter ones do without, unlike postcodes."""
     margin = _count(files, _NUMBERS) - _NUMBERS_PER_STRAY_ZERO * _count(files, [Kind.PADDED])
     # The least number of digits at any site follows from asking "this many or fewer?" of each.
@@ -225,7 +225,7 @@ def _has_stray_zeros(files: Sequence[Tally]) -> _Asking[bool]:
 
 
 def _check_numbers(
-    name: str, type: ColumnType, files: Sequence[Tally], seen: set[str]
+    name: str, type: ColumnType, files: Sequence[CellCounts], seen: set[str]
 ) -> _Asking[None]:
     if "not_numbers" in seen:
         (strays,) = yield "sum", [_count(files, _NOT_NUMBERS)]
@@ -248,16 +248,16 @@ def _check_numbers(
         yield from _refuse(name, files, [Kind.FRACTION], "neither true nor false; change `types`")
 
 
-def _count(files: Sequence[Tally], kinds: Iterable[Kind]) -> int:
+def _count(files: Sequence[CellCounts], kinds: Iterable[Kind]) -> int:
     return sum(file.counts[kind] for kind in kinds for file in files)
 
 
-def _first(files: Sequence[Tally], kinds: Sequence[Kind]) -> str | None:
+def _first(files: Sequence[CellCounts], kinds: Sequence[Kind]) -> str | None:
     return next((place for file in files for kind in kinds if (place := file.first[kind])), None)
 
 
 def _refuse(
-    name: str, files: Sequence[Tally], kinds: Sequence[Kind], reason: str
+    name: str, files: Sequence[CellCounts], kinds: Sequence[Kind], reason: str
 ) -> _Asking[Never]:
     (place,) = yield "reveal", [_first(files, kinds)]
     raise DataError(f"{place}, column {name!r}: {reason}")

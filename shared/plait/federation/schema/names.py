@@ -6,17 +6,14 @@ from typing import TypedDict
 from plait.errors import DataError
 from plait.policy import Policy
 from plait.readers import Source
-from plait.readers.contents import widest
+from plait.readers.contents import feature_range
 from plait.readers.names import Names, numbered
 from plait.spec.part import Axis
 from plait.spec.strict import suggest
 
 
-class Outline(TypedDict):
-    """A part without its cells.
-
-    The site's policy keeps back the `hidden` columns. Only their cells can type the `untyped` ones.
-    """
+class PartSummary(TypedDict):
+    """A part without its cells. The policy hides `hidden`; `untyped` types must be inferred."""
 
     site: str
     where: str
@@ -28,8 +25,8 @@ class Outline(TypedDict):
     named_in_options: list[str]
 
 
-def outline(source: Source, policy: Policy) -> Outline:
-    """Open a part, as far as the policy lets it be opened."""
+def summarize(source: Source, policy: Policy) -> PartSummary:
+    """Open a part, if the policy allows it."""
     policy.check_files(source.site, source.file_names())
     contents = source.open()
     policy.check_rows(source.site, contents.rows)
@@ -39,7 +36,7 @@ def outline(source: Source, policy: Policy) -> Outline:
     if contents.is_renamed:
         policy.check_renaming(source.site)
     features = contents.features
-    return Outline(
+    return PartSummary(
         site=source.site,
         where=source.where,
         rows=contents.rows,
@@ -51,32 +48,32 @@ def outline(source: Source, policy: Policy) -> Outline:
     )
 
 
-class Outlines:
+class AgreedNames:
     """The agreed names, and each rank's own spelling of those that it holds."""
 
-    def __init__(self, outlines: Sequence[Outline], axis: Axis) -> None:
-        self.outlines = outlines
+    def __init__(self, parts: Sequence[PartSummary], axis: Axis) -> None:
+        self.parts = parts
         self._axis = axis
-        spans = [range(*part["features"]) if part["features"] else None for part in outlines]
+        spans = [range(*part["features"]) if part["features"] else None for part in parts]
         self.is_sparse = any(span is not None for span in spans)
         if axis == "rows":
-            common = widest([span for span in spans if span is not None])
+            common = feature_range([span for span in spans if span is not None])
             spans = [None if span is None else common for span in spans]
         features = {span: [f"x{index}" for index in span or []] for span in set(spans)}
-        # An empty part has no say in the names, unless all are empty.
-        is_empty = not any(part["rows"] for part in outlines)
+        # The names of an empty part are ignored, unless all parts are empty.
+        is_empty = not any(part["rows"] for part in parts)
         self._names = Names(
             part["names"] + features[span] if part["rows"] or is_empty else []
-            for part, span in zip(outlines, spans, strict=True)
+            for part, span in zip(parts, spans, strict=True)
         )
         self.spellings = self._names.spellings
         self.is_all_features = axis == "rows" and all(
-            span is not None and part["names"] == outlines[0]["names"] and not part["untyped"]
-            for part, span in zip(outlines, spans, strict=True)
+            span is not None and part["names"] == parts[0]["names"] and not part["untyped"]
+            for part, span in zip(parts, spans, strict=True)
         )
         """Whether every part is sparse, and holds every column as numbers under the same name."""
-        self._untyped = [{*part["untyped"]} for part in outlines]
-        hidden = {self._names.find(name) for part in outlines for name in part["hidden"]}
+        self._untyped = [{*part["untyped"]} for part in parts]
+        hidden = {self._names.find(name) for part in parts for name in part["hidden"]}
         self.names = [name for name in self._names.union if name not in hidden]
         self._check_rows()
         self._check_options()
@@ -89,7 +86,7 @@ class Outlines:
         """The agreed spelling of a name that some part must have."""
         if (agreed := self.find(name)) is not None:
             return agreed
-        if not any(part["rows"] for part in self.outlines):
+        if not any(part["rows"] for part in self.parts):
             raise DataError(f"no column {name!r}: the dataset has no rows")
         hint = self._hint(name, self._names.union)
         raise DataError(f"the dataset has no column {name!r}; {hint}")
@@ -97,7 +94,7 @@ class Outlines:
     def lack(self, name: str) -> str | None:
         """The message about a part that should hold a column and does not."""
         if self._axis == "rows":
-            for part, spelling in zip(self.outlines, self.spellings, strict=True):
+            for part, spelling in zip(self.parts, self.spellings, strict=True):
                 if part["rows"] and name not in spelling:
                     hint = self._hint(name, list(spelling.values()))
                     return f"{part['where']}: no column {name!r}, which other parts have; {hint}"
@@ -115,8 +112,8 @@ class Outlines:
         return suggest(name, known[:20_000])
 
     def _check_rows(self) -> None:
-        first = self.outlines[0]
-        for part in self.outlines if self._axis == "columns" else []:
+        first = self.parts[0]
+        for part in self.parts if self._axis == "columns" else []:
             if part["rows"] != first["rows"]:
                 raise DataError(
                     f"parts split by columns must hold the same rows, but {first['where']} has "
@@ -125,7 +122,7 @@ class Outlines:
 
     def _check_options(self) -> None:
         """A misspelt name under `missing` would otherwise leave its markers in as numbers."""
-        for part in self.outlines:
+        for part in self.parts:
             for name in part["named_in_options"] if part["rows"] else []:
                 if self.find(name) is None:
                     raise DataError(
