@@ -4,14 +4,22 @@ PYTHON ?= python3
 UV ?= $(or $(shell command -v uv),.venv-uv/bin/uv)
 MICROMAMBA := $(shell command -v micromamba)
 TORCH_VERSION := 2.13
-PYTEST := .venv/bin/pytest -n 2 --dist loadfile --ignore tests/torch
-INSTALL := $(UV) pip install -q --compile-bytecode
+# Tests spend part of their time waiting for other processes, so three of them keep two cores busy.
+WORKERS ?= 3
+PYTEST := .venv/bin/pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder --ignore tests/torch
+SERVERS := test-cluster test-valkey test-tls
+SIDE_BY_SIDE := --jobs 2 --output-sync --no-print-directory
+# A marker expression to which the slow, PyTorch and server tests are narrowed.
+ONLY :=
+INSTALL := $(UV) pip install -q
+TOOLS := $(if $(MICROMAMBA),.venv-tools/bin/kubectl)
 COMPILE := $(UV) pip compile -q --universal --python-version 3.11 --no-header --no-annotate
 
 # Without cached bytecode every process compiles Plait anew, and a cluster is many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-slow test-servers test-torch test-all lint bench chaos pins setup setup-torch
+.PHONY: help demo test test-slow test-servers test-torch test-smoke test-all lint bench chaos pins
+.PHONY: $(SERVERS) setup setup-torch setup-tools
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -22,20 +30,28 @@ demo: .venv/.runtime ## Fit a regression over three sites on a throwaway cluster
 test: setup ## Run the everyday tests
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: setup $(if $(MICROMAMBA),.venv-kube/bin/kubectl) ## Run those that build images or start many servers
-	$(PYTEST) -m slow $(ARGS)
-
-ON_SERVERS := tests/collective tests/plait_coordinator/test_jobs.py
-test-servers: setup ## Run the collective and job tests on a Redis Cluster, PostgreSQL, Valkey and TLS
-	PLAIT_TEST_REDIS=cluster PLAIT_TEST_DATABASE=postgres $(PYTEST) $(ON_SERVERS) \
-		tests/plait_coordinator/test_data.py tests/plait_coordinator/test_refusals.py $(ARGS)
-	PLAIT_TEST_REDIS=valkey $(PYTEST) $(ON_SERVERS) $(ARGS)
-	PLAIT_TEST_REDIS=tls $(PYTEST) $(ON_SERVERS) $(ARGS)
+test-slow: setup setup-tools ## Run those that build images or start many servers
+	$(PYTEST) -m "slow$(if $(ONLY), and $(ONLY))" $(ARGS)
 
 test-torch: setup-torch ## Run those that need PyTorch
-	.venv-torch/bin/pytest tests/torch $(ARGS)
+	.venv-torch/bin/pytest -m "$(ONLY)" tests/torch $(ARGS)
 
-test-all: test test-slow test-servers test-torch ## Run every test
+test-servers: setup ## Run the collective and job tests on a Redis Cluster, PostgreSQL, Valkey and TLS
+	$(MAKE) $(SIDE_BY_SIDE) $(SERVERS)
+
+ON_SERVERS := tests/collective tests/plait_coordinator/test_jobs.py
+test-cluster: setup
+	PLAIT_TEST_REDIS=cluster PLAIT_TEST_DATABASE=postgres .venv/bin/pytest -m "$(ONLY)" $(ON_SERVERS) \
+		tests/plait_coordinator/test_data.py tests/plait_coordinator/test_refusals.py $(ARGS)
+
+test-valkey test-tls: test-%: setup
+	PLAIT_TEST_REDIS=$* .venv/bin/pytest -m "$(ONLY)" $(ON_SERVERS) $(ARGS)
+
+test-smoke: setup setup-torch setup-tools ## Run the slow, PyTorch and server tests that are marked `smoke`
+	$(MAKE) $(SIDE_BY_SIDE) test-slow test-torch $(SERVERS) ONLY="smoke and not exhaustive"
+
+test-all: test setup-torch setup-tools ## Run every test
+	$(MAKE) $(SIDE_BY_SIDE) test-slow test-torch $(SERVERS)
 
 lint: setup setup-torch ## Check style, types and the direction of imports
 	.venv/bin/ruff check
@@ -59,6 +75,8 @@ setup: .venv/.dev ## Make .venv, with the development tools
 
 setup-torch: .venv-torch/.dev ## Make .venv-torch, which has PyTorch too
 
+setup-tools: $(TOOLS) ## Make .venv-tools, with Kubernetes and a current Compose
+
 # Debian's python3 may come with pip and without venv, or the other way round.
 .venv-uv/bin/uv:
 	{ $(PYTHON) -m venv .venv-uv && .venv-uv/bin/pip install -q uv; } \
@@ -68,17 +86,21 @@ setup-torch: .venv-torch/.dev ## Make .venv-torch, which has PyTorch too
 	$(UV) venv -q --python '>=3.11' .venv
 
 .venv/.runtime: pyproject.toml requirements/dev.txt | .venv/pyvenv.cfg $(UV)
-	$(INSTALL) --python .venv/bin/python -c requirements/dev.txt -e '.[embedded]'
+	$(INSTALL) --compile-bytecode --python .venv/bin/python -c requirements/dev.txt -e '.[embedded]'
 	@touch $@
 
+# Compiling all of these packages to bytecode takes a minute, and little of it is ever imported.
+# Importing the services compiles the part that every process of a cluster needs.
 .venv/.dev: pyproject.toml requirements/dev.txt | .venv/pyvenv.cfg $(UV)
 	$(INSTALL) --python .venv/bin/python -r requirements/dev.txt -e .
+	.venv/bin/python -c 'import plait_cli, plait_coordinator.server, plait_worker.service' \
+		& .venv/bin/python -c 'import plait.task; plait.task.load_algorithms()' && wait $$!
 	@touch $@ .venv/.runtime
 
 # conda-forge's CPU build is a tenth of the size of PyPI's, which brings CUDA along.
 .venv-torch/bin/torchrun: | $(UV)
 ifneq ($(MICROMAMBA),)
-	micromamba create -q -y -p $(CURDIR)/.venv-torch -c conda-forge \
+	micromamba create -q -y --no-pyc -p $(CURDIR)/.venv-torch -c conda-forge \
 		python=3.11 pytorch-cpu=$(TORCH_VERSION)
 else
 	$(UV) venv -q --allow-existing --python '>=3.11' .venv-torch
@@ -95,7 +117,7 @@ endif
 	$(INSTALL) --python .venv-peers/bin/python -r requirements/peers.txt
 	@touch $@
 
-# Without micromamba, the tests look for these programs on PATH.
-.venv-kube/bin/kubectl:
-	micromamba create -q -y -p $(CURDIR)/.venv-kube -c conda-forge \
-		kubernetes-server=1.34 kubernetes-client=1.34 etcd
+# Without micromamba, the tests look for these programs on PATH. Debian's Compose is only 1.29.
+.venv-tools/bin/kubectl:
+	micromamba create -q -y -p $(CURDIR)/.venv-tools -c conda-forge \
+		kubernetes-server=1.34 kubernetes-client=1.34 etcd docker-compose

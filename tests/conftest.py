@@ -1,14 +1,18 @@
-"""Fixtures for every test: a real Redis, and a check that nothing is left running."""
+"""What every test gets: a real Redis, a place in the run, and a check that it leaves no thread."""
 
+import gc
 import os
+import sys
 import threading
+from collections import defaultdict
 from contextlib import contextmanager
 
 import pytest
 from hypothesis import HealthCheck, settings
+from threadpoolctl import threadpool_limits
 
 from plait.transport.admin import check_server
-from plait.transport.server import LocalRedis
+from plait.transport.server import LocalRedis, free_port
 from plait.transport.shards import Shard
 from tests.support import images, servers
 
@@ -17,12 +21,57 @@ settings.register_profile(
 )
 settings.load_profile("plait")
 
+# Without cached bytecode, every process that the tests start would compile its imports anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
-def pytest_collection_modifyitems(items):
-    """The timeout is there to end a hang, so a slow test gets a longer one."""
+# The session fixtures that start a cluster. Each pytest worker that uses one starts its own.
+SHARED_CLUSTERS = {"_shared_cluster", "_shared_scene", "enrolled"}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing makes millions of objects that last, so the garbage collector should skip them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+        # The ranks and the pytest workers fill the cores, and idle BLAS threads would spin on them.
+        threadpool_limits(1)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if getattr(config.option, "loadgroup", False):
+        _group_for_workers(items)
     for item in items:
+        # The timeout is there to end a hang, so a slow test gets a longer one.
         if item.get_closest_marker("slow") and not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(600))
+
+
+def _group_for_workers(items):
+    """Give each file to one pytest worker, and the files that share a cluster to the same one.
+
+    Groups that are likely to take long come first, so that the workers finish together.
+    """
+    shared = {
+        item.path: name for item in items for name in SHARED_CLUSTERS & set(item.fixturenames)
+    }
+    groups = defaultdict(list)
+    for item in items:
+        name = shared.get(item.path) or item.nodeid.partition("::")[0]
+        item.add_marker(pytest.mark.xdist_group(name))
+        groups[name].append(item)
+
+    def likely_length(name):
+        has_own_timeout = any(item.get_closest_marker("timeout") for item in groups[name])
+        return name in SHARED_CLUSTERS, has_own_timeout, len(groups[name])
+
+    order = sorted(groups, key=likely_length, reverse=True)
+    items[:] = [item for name in order for item in groups[name]]
 
 
 @contextmanager
@@ -32,14 +81,15 @@ def _redis_in_a_container():
     from testcontainers.core.container import DockerContainer
     from testcontainers.core.wait_strategies import LogMessageWaitStrategy
 
+    # A published port would send every command through Docker's proxy process.
+    image, port = images.REDIS.resolve(), free_port()
     container = (
-        DockerContainer(images.REDIS.resolve())
-        .with_command(["redis-server", "--protected-mode", "no", "--save", ""])
+        DockerContainer(image, network_mode="host")
+        .with_command(["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""])
         .waiting_for(LogMessageWaitStrategy("Ready to accept connections"))
     )
-    container.ports[6379] = ("127.0.0.1", None)
     with container:
-        yield f"redis://127.0.0.1:{container.get_exposed_port(6379)}"
+        yield f"redis://127.0.0.1:{port}"
 
 
 @contextmanager
@@ -64,9 +114,9 @@ def _redis(kind, folder):
 
 @pytest.fixture(scope="session")
 def redis_url(tmp_path_factory):
-    """In a container where an engine answers, and else local, unless PLAIT_TEST_REDIS chooses."""
+    """In a container if Docker can run one, and otherwise local, unless PLAIT_TEST_REDIS is set."""
     kind = os.environ.get("PLAIT_TEST_REDIS") or (
-        "container" if images.engine_answers() else "local"
+        "container" if images.REDIS.is_available() else "local"
     )
     with _redis(kind, tmp_path_factory.mktemp("redis")) as url:
         assert check_server(url) == []

@@ -29,6 +29,7 @@ def assert_same_bits(got, expected):
     assert got.tobytes() == expected.tobytes()
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("length", [0, 1, 3, 2048, 8192, 24576])
 def test_four_ranks_that_hold_the_indices_get_four_times_the_indices(redis_url, length):
     for total in run_ranks(redis_url, 4, lambda g: g.all_reduce(np.arange(length, dtype=float))):
@@ -61,6 +62,7 @@ def test_every_rank_gets_the_bits_of_a_reduction_in_rank_order(
         assert_same_bits(got, expected)
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("length", [1, 300_000])
 def test_the_order_of_arrival_does_not_change_the_sum(redis_url, length):
     terms = [1e16, 1.0, -1e16, 1.0]  # 1 in rank order; 0 or 2 in others
@@ -212,6 +214,7 @@ def test_a_mismatch_is_raised_on_every_rank_and_the_group_goes_on(redis_url, cas
         assert count == 3
 
 
+@pytest.mark.smoke
 @pytest.mark.usefixtures("either_pace")
 @pytest.mark.parametrize("odd", [None, 3, 70_000, 700_001])
 def test_chunks_sent_ahead_of_a_mismatch_are_never_used(redis_url, odd):

@@ -13,6 +13,7 @@ def noise(seed, length):
     return np.random.default_rng(seed).random(length)
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("size", [1, 2, 4])
 def test_broadcast_gives_every_rank_a_copy_of_the_roots_array(redis_url, size):
     def body(group):
@@ -26,6 +27,7 @@ def test_broadcast_gives_every_rank_a_copy_of_the_roots_array(redis_url, size):
     run_ranks(redis_url, size, body)
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("size", [1, 2, 5])
 def test_all_gather_takes_a_different_length_from_each_rank(redis_url, size):
     lengths = LENGTHS[::-1]
@@ -43,6 +45,7 @@ def test_scatter_gives_each_rank_its_piece(redis_url, size, root):
         np.testing.assert_array_equal(piece, expected, strict=True)
 
 
+@pytest.mark.smoke
 def test_plain_values_travel_with_the_arrays_in_them(redis_url):
     def value(rank):
         return {"levels": ("a", rank), 7: [None, noise(rank, 50_000).reshape(-1, 2).T]}

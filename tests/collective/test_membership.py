@@ -67,6 +67,7 @@ def test_the_others_name_a_rank_that_goes_but_not_its_errors_text(redis_url, err
     assert keys_of(redis_url, name) == []
 
 
+@pytest.mark.smoke
 def test_a_rank_killed_in_the_middle_of_a_reduction_is_named_by_all(redis_url):
     name = new_name()
     dies_at_its_tenth_write = (
@@ -153,6 +154,7 @@ def test_a_rank_that_raises_is_named_while_another_is_still_late(redis_url, leng
     assert (error.rank, error.why, was_told_in_time) == (2, "raised KeyError", True)
 
 
+@pytest.mark.smoke
 def test_a_name_used_again_after_a_crash_reads_nothing_of_the_old_run(redis_url):
     name = new_name()
     crash = "group.all_reduce([100.0]); group.barrier(); os._exit(0)"
@@ -199,6 +201,7 @@ def test_a_name_serves_one_run_straight_after_another(redis_url):
     assert keys_of(redis_url, name) == []
 
 
+@pytest.mark.smoke
 def test_groups_with_awkward_names_do_not_touch_each_other(redis_url):
     name = new_name()
     with plait.join(redis_url, f"{name}:0", rank=0, size=1):

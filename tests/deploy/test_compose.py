@@ -14,7 +14,7 @@ from tests.support.cluster import eventually
 from tests.support.command import RIDGE, ROOT, assert_is_the_pooled_fit
 from tests.support.compose import Stack, compose_programs, output_of
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.smoke, pytest.mark.timeout(900)]
 
 # As Docker passes the user's proxy in. Nothing listens on the container's own port 9.
 DEAD_PROXY = ["-e", "HTTP_PROXY=http://127.0.0.1:9", "-e", "http_proxy=http://127.0.0.1:9"]
@@ -190,6 +190,7 @@ def test_a_container_cut_off_its_network_and_reconnected_gives_the_same_bytes(ri
     assert after["State"]["StartedAt"] == victim["State"]["StartedAt"]
 
 
+@pytest.mark.exhaustive
 def test_every_compose_here_brings_the_file_up_with_secrets_of_its_own(stack, data):
     for program in compose_programs()[1:] or [stack.program]:
         with Stack(program, data) as other:

@@ -33,39 +33,54 @@ def repository(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    """The `bin` folder of a new environment."""
+    folder = tmp_path_factory.mktemp("venv")
+    venv.create(folder, with_pip=True)
+    return folder / "bin"
+
+
 @pytest.fixture
-def pip(tmp_path):
-    venv.create(tmp_path / "venv", with_pip=True)
-    return lambda *arguments: output_of([tmp_path / "venv/bin/pip", *arguments], cwd=tmp_path)
+def pip(programs, tmp_path):
+    """Plait is removed after each test. Its dependencies stay, so only the first installs them."""
+
+    def run(*arguments):
+        return output_of([programs / "pip", *arguments], cwd=tmp_path)
+
+    assert not (programs / "plait").exists()
+    yield run
+    run("uninstall", "--yes", "plait")
 
 
-def run_the_demo_job(tmp_path):
+def run_the_demo_job(programs, tmp_path):
     """With nothing on PATH, the only Redis to be had is the embedded one."""
     study = shutil.copytree(PENGUINS, tmp_path / "study")
-    command = [tmp_path / "venv/bin/plait", "run", "job.yaml", "--local", "--json"]
+    command = [programs / "plait", "run", "job.yaml", "--local", "--json"]
     return json.loads(output_of(command, cwd=study, env=environment(PATH="", PYTHONPATH="")))
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-def test_the_wheel_runs_a_job(repository, pip, tmp_path):
+def test_the_wheel_runs_a_job(repository, programs, pip, tmp_path):
     pip("wheel", "--no-deps", repository)
     [wheel] = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert "plait/py.typed" in archive.namelist()
     pip("install", "--no-compile", "-c", PINS, f"{wheel}[embedded]")
-    assert_is_the_pooled_fit(run_the_demo_job(tmp_path))
+    assert_is_the_pooled_fit(run_the_demo_job(programs, tmp_path))
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-def test_an_install_from_git_runs_a_job(repository, pip, tmp_path):
+def test_an_install_from_git_runs_a_job(repository, programs, pip, tmp_path):
     # The pip that comes with Python 3.11 does not take a git+file address.
     pip("install", "--upgrade", "pip")
     pip("install", "--no-compile", "-c", PINS, f"plait[embedded] @ git+{repository.as_uri()}")
-    assert_is_the_pooled_fit(run_the_demo_job(tmp_path))
+    assert_is_the_pooled_fit(run_the_demo_job(programs, tmp_path))
 
 
+@pytest.mark.smoke
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_make_demo_sets_up_a_fresh_clone_that_has_no_uv(repository, tmp_path):

@@ -13,7 +13,7 @@ from tests.docs.reader import Reader
 from tests.support.command import assert_is_the_pooled_fit
 from tests.support.servers import Certificates, tls_redis
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.smoke]
 
 
 def pages(*names):

@@ -9,6 +9,7 @@ from tests.support.compose import output_of
 from tests.support.kubernetes import of_kind, program, workloads
 
 
+@pytest.mark.smoke
 @pytest.mark.slow
 def test_the_pages_kustomization_names_the_image_and_sets_the_workers_variables(tmp_path):
     blocks = [block.text for block in blocks_of("docs/kubernetes.md") if block.language == "yaml"]

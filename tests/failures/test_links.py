@@ -97,13 +97,13 @@ def test_the_reply_to_a_write_to_redis_is_lost(scene):
 
 
 @slow
-def test_a_proxy_answers_502_for_30_seconds(scene):
+def test_a_proxy_answers_502_for_longer_than_the_lease_and_the_stall_limit(scene):
     gate = scene.gate(1, "step", 5)
-    job = scene.submit(gate, max_failures=0, stall_seconds=10)
+    job = scene.submit(gate, max_failures=0, stall_seconds=3 * scene.lease)
     gate.reached()
     scene.front.answer_502()
     gate.open()
-    scene.outlast(30)
+    scene.outlast(4 * scene.lease)
     assert scene.front.refusals > 30
     scene.front.mend()
     scene.assert_same_bytes(job, after="worker_lost")

@@ -72,6 +72,7 @@ def test_a_worker_is_killed_and_its_tasks_die_with_it(scene, rank, moment, step)
     scene.assert_same_bytes(job, after="worker_lost")
 
 
+@pytest.mark.smoke
 @slow
 def test_all_workers_are_killed_and_the_job_waits_visibly_for_new_ones(scene):
     gate = scene.gate(2, "step", 5)
@@ -126,6 +127,7 @@ def test_nothing_counts_from_a_worker_that_thaws_after_it_was_replaced(scene, mo
     scene.assert_same_bytes(job, after="worker_lost")
 
 
+@pytest.mark.smoke
 @slow
 def test_a_worker_that_is_told_to_stop_checkpoints_and_hands_over(scene):
     gate = scene.gate(0, "step", 3)
@@ -153,6 +155,7 @@ def test_a_worker_that_is_told_to_stop_does_not_wait_for_a_task_in_set_up(scene)
     scene.assert_same_bytes(job, after="handed_over")
 
 
+@pytest.mark.smoke
 @slow
 def test_tasks_compute_on_while_the_coordinator_is_dead_and_no_accepted_job_is_lost(scene):
     early, late = scene.gate(1, "step", 3), scene.gate(1, "step", 10)

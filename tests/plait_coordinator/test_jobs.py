@@ -13,6 +13,7 @@ QUICK = {"algorithm": "descent", "tasks": 2}
 TOO_BIG = {"algorithm": "descent", "tasks": 50}
 
 
+@pytest.mark.smoke
 def test_a_regression_by_rest_gives_the_pooled_answer(cluster, study, tables):
     created = cluster.http.post("/v1/jobs", json=study)
     assert created.status_code == 201
@@ -42,6 +43,7 @@ def test_the_manifest_is_enough_to_repeat_a_job(cluster, study):
     assert again.manifest()["tasks"] == manifest["tasks"]
 
 
+@pytest.mark.smoke
 def test_an_idempotency_key_makes_one_job_and_fits_no_other(cluster):
     first = cluster.client.submit(QUICK, idempotency_key="once")
     first.wait()
@@ -67,6 +69,7 @@ def test_a_queued_job_says_why_and_can_be_cancelled_twice_and_deleted_once(clust
         job.delete()
 
 
+@pytest.mark.smoke
 def test_a_cancelled_job_resumes_from_its_checkpoint_to_the_same_bytes(cluster, tmp_path):
     undisturbed = cluster.client.submit(QUICK)
     expected = undisturbed.result_bytes()
@@ -85,6 +88,7 @@ def test_a_cancelled_job_resumes_from_its_checkpoint_to_the_same_bytes(cluster, 
     assert resumed.status().resumed_from == job.id
 
 
+@pytest.mark.smoke
 def test_an_ended_job_keeps_only_its_result_and_artifacts_until_it_is_deleted(cluster):
     before = set(cluster.state.glob("artifacts/*.blob"))
 
@@ -106,6 +110,7 @@ def test_twenty_jobs_at_once_on_too_few_slots_all_finish_in_their_order(cluster)
     assert starts == sorted(starts)
 
 
+@pytest.mark.smoke
 def test_lists_come_in_pages_that_miss_and_repeat_nothing(cluster):
     made = [cluster.client.submit(TOO_BIG) for _ in range(5)]
     seen, query = [], {"state": "queued", "limit": 2}
@@ -117,6 +122,7 @@ def test_lists_come_in_pages_that_miss_and_repeat_nothing(cluster):
     assert (seen, page["next"]) == ([job.cancel().id for job in reversed(made)], None)
 
 
+@pytest.mark.smoke
 def test_logs_arrive_whole_and_in_order_whatever_they_hold(cluster):
     job = cluster.client.submit(
         {"algorithm": "misbehave", "params": {"how": "talk", "rank": 0}}

@@ -15,7 +15,7 @@ from plait.transport.server import LocalRedis
 from tests.support.cluster import Cluster
 from tests.support.proxy import CuttingProxy
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.smoke]
 
 WORD, NUMBER = "Quixotic", 7.654321987
 MARKERS = [WORD.encode(), WORD.lower().encode(), b"7.65432", b"765432"]

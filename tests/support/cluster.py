@@ -25,12 +25,15 @@ from tests.support.postgres import Postgres
 TRIALS = ("descent", "misbehave", "files", "laggard")
 
 _MAIN = """
-import json, logging, os, pathlib, sys, threading
+import gc, json, logging, os, pathlib, sys, threading
+gc.disable()  # Importing is quicker without it.
 # End with the test run, even if that is killed.
 threading.Thread(target=lambda: os.read(0, 1) or os.killpg(0, 9), daemon=True).start()
 from {package}.settings import {settings}
 from {package}.{module} import serve
 logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+gc.freeze()
+gc.enable()
 given = json.loads(sys.argv[1])
 given["{folder}"] = pathlib.Path(given["{folder}"])
 serve({settings}(**given))

@@ -10,6 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PENGUINS = ROOT / "examples/penguins"
 RIDGE = ROOT / "examples/ridge"
+TOOLS = ROOT / ".venv-tools/bin"  # from `make setup-tools`
 PLAIT = [sys.executable, "-m", "plait_cli"]
 
 

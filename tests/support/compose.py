@@ -3,18 +3,20 @@
 import json
 import secrets
 import subprocess
+from itertools import islice
 
 import pytest
 
 from plait.api.client import Client
 from plait.transport.server import free_port
 from tests.support import images
-from tests.support.command import ROOT, environment
+from tests.support.command import ROOT, TOOLS, environment
 
 
 def compose_programs():
-    """Each Compose that this machine has. With none, the tests fail on the current one."""
-    found = [program for program in (["docker", "compose"], ["docker-compose"]) if _works(program)]
+    """A current Compose and then `docker-compose`, where the machine has them. Never empty."""
+    current = filter(_works, (["docker", "compose"], [str(TOOLS / "docker-compose")]))
+    found = [*islice(current, 1), *filter(_works, [["docker-compose"]])]
     return found or [["docker", "compose"]]
 
 

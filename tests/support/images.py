@@ -1,8 +1,8 @@
 """Base images for the tests that use Docker.
 
-Users get the official Python and Redis images. A machine that cannot pull them gets stand-ins,
-built once from Debian's packages and kept in the engine. `python -m tests.support.images` gets
-both ready ahead of a test run, with the layer of dependencies that all builds share.
+Users get the official Python and Redis images. A machine that cannot pull them gets a stand-in
+for both, built once from Debian's packages and kept in the engine. To get ready ahead of a test
+run, use `python -m tests.support.images redis`, or `plait` for the layers of Plait's own image.
 """
 
 import fcntl
@@ -10,9 +10,9 @@ import hashlib
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 import venv
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,27 +21,37 @@ from packaging.requirements import Requirement
 
 from tests.support.command import ROOT
 
+_PACKAGES = "libstdc++6,python3,python3-venv,redis-server"
+
 
 @dataclass(frozen=True)
 class BaseImage:
     official: str
-    packages: str
 
     @property
     def stand_in(self):
         """The tag follows the packages, so a kept image is never out of date."""
-        return f"plait-stand-in-{self.official.partition(':')[0]}:{_digest(self.packages)}"
+        return f"plait-stand-in-debian:{_digest(_PACKAGES)}"
+
+    def is_available(self):
+        """Whether there is a Docker engine, and `resolve` has a way to get it this image."""
+        if not engine_answers():
+            return False
+        return shutil.which("mmdebstrap") is not None or self._find() is not None
 
     def resolve(self):
         """The name under which the engine has this image, once it has been pulled or built."""
         with _alone(self.stand_in):
-            for name in (self.official, self.stand_in):
-                if _docker_succeeds("image", "inspect", name):
-                    return name
-            if _docker_succeeds("pull", self.official, timeout=300):
-                return self.official
+            if name := self._find():
+                return name
             self.build_stand_in()
             return self.stand_in
+
+    def _find(self):
+        for name in (self.official, self.stand_in):
+            if _docker_succeeds("image", "inspect", name):
+                return name
+        return self.official if _docker_succeeds("pull", self.official, timeout=300) else None
 
     def build_stand_in(self):
         if shutil.which("mmdebstrap") is None:
@@ -53,7 +63,7 @@ class BaseImage:
             bootstrap = [
                 "mmdebstrap",
                 "--variant=essential",
-                f"--include={self.packages}",
+                f"--include={_PACKAGES}",
                 "--dpkgopt=force-unsafe-io",
                 "--dpkgopt=path-exclude=/usr/share/doc/*",
                 "--dpkgopt=path-exclude=/usr/share/locale/*",
@@ -65,8 +75,8 @@ class BaseImage:
             subprocess.run(["docker", "import", archive, self.stand_in], check=True)
 
 
-PYTHON = BaseImage("python:3.11-slim-bookworm", packages="libstdc++6,python3,python3-venv")
-REDIS = BaseImage("redis:7.2-bookworm", packages="redis-server")
+PYTHON = BaseImage("python:3.11-slim-bookworm")
+REDIS = BaseImage("redis:7.2-bookworm")
 
 
 def python_for_builds():
@@ -133,7 +143,4 @@ def _docker_succeeds(*arguments, timeout=30):
 
 
 if __name__ == "__main__":
-    with ThreadPoolExecutor() as pool:
-        redis = pool.submit(REDIS.resolve)
-        build_plait("--target=dependencies")
-        redis.result()
+    {"redis": REDIS.resolve, "plait": build_plait}[sys.argv[1]]()

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import yaml
 
 from tests.support.cluster import eventually
-from tests.support.command import ROOT
+from tests.support.command import ROOT, TOOLS
 from tests.support.compose import output_of
 
 MANIFESTS = ROOT / "deploy/kubernetes"
@@ -17,7 +17,7 @@ OVERLAYS = ["base", *sorted(f"overlays/{each.name}" for each in (MANIFESTS / "ov
 
 
 def program(name):
-    found = shutil.which(name, path=ROOT / ".venv-kube/bin") or shutil.which(name)
+    found = shutil.which(name, path=TOOLS) or shutil.which(name)
     assert found, f"{name} is needed: put it on PATH, or run `make test-slow` with micromamba"
     return found
 

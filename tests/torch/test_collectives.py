@@ -219,6 +219,7 @@ def run_checks(rank):
         check(rank)
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("size", [2, 3, 5])
 def test_collectives_give_what_one_process_would_compute(redis_url, size):
     run_ranks(redis_url, size, run_checks)

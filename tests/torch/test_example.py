@@ -70,10 +70,12 @@ def run(parts, fail_at=None, **params):
     return plait.testing.run(example.torch_classifier, params, parts=parts, fail_at=fail_at)
 
 
+@pytest.mark.smoke
 def test_a_run_resumed_in_the_middle_of_an_epoch_saves_the_same_bytes():
     assert run([SPIRALS], fail_at=4).artifacts == run([SPIRALS]).artifacts
 
 
+@pytest.mark.smoke
 def test_parts_of_any_sizes_give_the_pooled_model(monkeypatch):
     def build_network(*arguments):
         network = original(*arguments)

@@ -42,6 +42,7 @@ def loses_no_gradient(rank):
         torch.testing.assert_close(total + residual, p.grad, rtol=0, atol=1e-12)
 
 
+@pytest.mark.smoke
 def test_what_was_applied_and_the_residuals_add_up_to_the_gradients(redis_url):
     run_ranks(redis_url, 3, loses_no_gradient)
 
