@@ -12,6 +12,7 @@ from itertools import accumulate
 from pydantic import ValidationError
 
 from plait.api.work import Logged, Outcome, Progress, TaskReport
+from plait.spec.part import Part
 from plait_worker.launcher import ForkServerClient
 from plait_worker.messages import TaskSetup, TaskUpdate, Usage, to_line
 
@@ -106,14 +107,19 @@ class RunningTask:
             self._logs.append(update.logged)
         if update.exit_code is not None:
             return self._outcome_if_killed or Outcome(
-                ending="crashed", message=_describe_exit(update.exit_code)
+                ending="crashed", message=_describe_exit(update.exit_code, self.assignment.part)
             )
         return update.outcome
 
 
-def _describe_exit(exit_code: int) -> str:
+def _describe_exit(exit_code: int, part: Part | None) -> str:
     if exit_code >= 0:
         return f"its process exited with status {exit_code}"
     names = {known.value: known.name for known in signal.Signals}
-    hint = ", perhaps for want of memory" * (exit_code == -signal.SIGKILL)
+    hint = ""
+    if -exit_code in (signal.SIGKILL, signal.SIGABRT):  # Polars aborts when it cannot allocate.
+        data = f" for {part.path!r}" if part else ""
+        hint = (
+            f", perhaps for lack of memory{data} (if so, give the worker more, or split it)"
+        )
     return f"its process was killed by {names.get(-exit_code, f'signal {-exit_code}')}{hint}"
