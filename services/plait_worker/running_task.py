@@ -119,7 +119,5 @@ def _describe_exit(exit_code: int, part: Part | None) -> str:
     hint = ""
     if -exit_code in (signal.SIGKILL, signal.SIGABRT):  # Polars aborts when it cannot allocate.
         data = f" for {part.path!r}" if part else ""
-        hint = (
-            f", perhaps for lack of memory{data} (if so, give the worker more, or split it)"
-        )
+        hint = f", perhaps for lack of memory{data} (if so, give the worker more, or split it)"
     return f"its process was killed by {names.get(-exit_code, f'signal {-exit_code}')}{hint}"

@@ -35,7 +35,7 @@ from plait.federation.schema.row_keys import compare_keys
 from plait.formula.expression import Call, Expression, parse_expression
 from plait.formula.terms import Formula, Variable
 from plait.policy import Policy
-from plait.readers import FileSource, Source
+from plait.readers import Source
 from plait.readers.edges import Edges, read_edges
 from plait.spec.maps import FederationMap
 from plait.spec.part import Axis
@@ -77,7 +77,7 @@ class FederatedTable:
     @property
     def is_edge_list(self) -> bool:
         """Whether this part is read with `format: edges`, and so has `edges` but no columns."""
-        return isinstance(self._source, FileSource) and self._source.part.read.format == "edges"
+        return self._source.is_edge_list
 
     @property
     def warnings(self) -> list[str]:

@@ -44,10 +44,8 @@ def _open_text(path: Path, options: ReadOptions, where: str) -> Table:
 
 TEXT = FileFormat(_open_text)
 FORMATS: dict[Format, FileFormat] = {
-    "parquet": FileFormat(
-        lambda p, o, w: open_parquet(p, o.names, w), (b"PAR1",), (".parquet",), is_lazy=True
-    ),
-    "npy": FileFormat(lambda p, o, w: open_npy(p, o.names, w), (b"\x93NUMPY",), is_lazy=True),
+    "parquet": FileFormat(open_parquet, (b"PAR1",), (".parquet",), is_lazy=True),
+    "npy": FileFormat(open_npy, (b"\x93NUMPY",), is_lazy=True),
     "csv": TEXT,
     "libsvm": TEXT,
     "edges": TEXT,

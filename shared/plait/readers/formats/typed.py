@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from plait.errors import DataError
 from plait.readers.formats.table import Table, name_columns
 from plait.readers.names import numbered
+from plait.spec.read import ReadOptions
 
 _T = TypeVar("_T")
 _MAX_EXACT_DIGITS = 15
@@ -148,11 +149,11 @@ def _half_values() -> NDArray[np.float64]:
         return np.where(halves == np.rint(halves), halves, shortest)  # 4096 is not 4.1e3
 
 
-def open_parquet(path: Path, names: list[str] | None, where: str) -> FrameTable:
+def open_parquet(path: Path, options: ReadOptions, where: str) -> FrameTable:
     """A Parquet file, of which this reads the footer alone."""
     # Otherwise one column with a zone such as +05:30 keeps Polars from opening the file at all.
     os.environ.setdefault("POLARS_IGNORE_TIMEZONE_PARSE_ERROR", "1")
-    return FrameTable(_scan(path), names, where, "parquet", path)
+    return FrameTable(_scan(path), options.names, where, "parquet", path)
 
 
 def _scan(path: Path, schema: Mapping[str, pl.DataType] | None = None) -> pl.LazyFrame:
@@ -160,10 +161,10 @@ def _scan(path: Path, schema: Mapping[str, pl.DataType] | None = None) -> pl.Laz
     return pl.scan_parquet(path, glob=False, hive_partitioning=False, **options)
 
 
-def open_npy(path: Path, names: list[str] | None, where: str) -> ArrayTable:
+def open_npy(path: Path, options: ReadOptions, where: str) -> ArrayTable:
     """A .npy file, mapped into memory. One that holds pickled objects is refused."""
     try:
         array = np.lib.format.open_memmap(path, mode="r")
     except (ValueError, OSError, EOFError, SyntaxError, TokenError):
         raise DataError(f"{where}: not a .npy file of numbers, or cut short") from None
-    return ArrayTable(np.asarray(array), names, where)
+    return ArrayTable(np.asarray(array), options.names, where)
