@@ -17,7 +17,10 @@ _RATIOS = {
 
 def regression(fit: Mapping[str, Any]) -> Iterator[str]:
     """The paragraphs of the summary."""
-    yield f"{plain(fit['formula'])}\n{fit['family']} family, {fit['link']} link"
+    heading = [fit["formula"], f"{fit['family']} family, {fit['link']} link"]
+    if "event" in fit:
+        heading.append(f"Event: {fit['encoding']['label']['name']} = {number(fit['event'])}")
+    yield "\n".join(map(plain, heading))
     terms = fit["terms"]
     letter = fit["test"]
     tail = 100 * (1 - fit["conf_level"]) / 2

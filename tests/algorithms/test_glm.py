@@ -1,5 +1,6 @@
 import csv
 import io
+import re
 from fractions import Fraction
 
 import numpy as np
@@ -255,10 +256,99 @@ def test_doubtful_fits_say_why(fit):
     assert "edge of its range" in warning("I(poisson * (x > 0)) ~ x", [TABLE], **edge)
 
 
-def test_a_perfect_fit_converges(fit):
-    result = fit("I(1 + 2 * x) ~ x + z")
+@pytest.mark.parametrize(
+    ("response", "params"),
+    [
+        ("I(1 + 2 * x)", {}),
+        ("exp(1 + 2 * x)", {"link": "log"}),
+        ("exp(1 + 2 * x)", {"link": "log", "family": "gamma"}),
+    ],
+)
+def test_a_perfect_fit_converges_and_has_no_tests(fit, response, params):
+    result = fit(f"{response} ~ x + z", **params)
     np.testing.assert_allclose(column(result, "estimate"), [1, 2, 0], atol=1e-13)
     assert result["converged"]
+    assert {term["p_value"] for term in result["terms"]} == {result["aic"]} == {None}
+    assert "fits every row exactly" in result["warnings"][0]
+
+
+@pytest.mark.parametrize("response", ["0 * x + 0.1", "x + 3.1 - x", "0 * x", "0 * x - 1e9 / 7"])
+def test_a_constant_response_has_no_r_squared(fit, response):
+    result = fit(f"I({response}) ~ x + z", weights="w")
+    assert result["r_squared"] is None
+    assert [term["statistic"] for term in result["terms"]] == [None] * 3
+    assert "no R-squared" in result["warnings"][-1]
+
+
+@pytest.mark.parametrize("response", ["gaussian * 1e-30", "gaussian + 1e13"])
+def test_a_response_that_varies_only_a_little_keeps_its_r_squared(fit, response):
+    result = fit(f"I({response}) ~ {TERMS}")
+    expected = sm.OLS(TABLE["gaussian"].to_numpy(), DESIGN).fit()
+    assert result["r_squared"] == pytest.approx(expected.rsquared, rel=1e-2)
+    assert result["warnings"] == []
+
+
+@pytest.mark.parametrize("family", ["binomial", "poisson"])
+@pytest.mark.parametrize("weights", ["z", "z / 1e4"])
+def test_fractional_weights_on_a_binary_response_are_a_warning(fit, family, weights):
+    [warning] = fit("binomial ~ x", family=family, weights=weights)["warnings"]
+    assert warning.startswith("some weights are not whole numbers")
+
+
+def test_overdispersed_counts_and_proportions_are_a_warning_with_the_dispersion(fit):
+    rng = np.random.default_rng(0)
+    table = TABLE.with_columns(
+        count=rng.negative_binomial(2, 0.3, N),
+        mixed=rng.binomial(20, rng.beta(2, 2, N)) / 20,
+        pure=rng.binomial(20, 0.4, N) / 20,
+        rate=rng.poisson(30 * Z) / (10 * Z),
+        trials=20,
+    )
+    parts, x = split(table, [0, 100, N]), DESIGN[:, :2]
+    for response, family, trials in [("count", "poisson", 1), ("mixed", "binomial", 20)]:
+        [warning] = fit(f"{response} ~ x", parts, family=family, weights=f"0 * x + {trials}")[
+            "warnings"
+        ]
+        expected = oracle(table[response], x, family, var_weights=np.full(N, trials))
+        assert f"dispersion is {expected.pearson_chi2 / expected.df_resid:.3g}," in warning
+    assert fit("pure ~ x", parts, family="binomial", weights="trials")["warnings"] == []
+    rates = fit("rate ~ x", parts, family="poisson", weights="10 * z")
+    assert rates["warnings"] == ["some counts are not whole numbers, as a poisson model expects"]
+
+
+def test_a_high_dispersion_that_a_few_rows_give_by_chance_is_no_warning(fit):
+    result = fit("y ~ 1", [{"y": [2, 9, 4, 8, 3]}], family="poisson")
+    assert result["pearson_chi2"] / result["df_resid"] > 1.5
+    assert result["warnings"] == []
+
+
+@pytest.mark.parametrize(
+    ("response", "event"),
+    [
+        ("status", "control"),
+        ("C(status, ref='control')", "case"),
+        ("C(code)", 2),
+        ("binomial", 1),
+        ("I(status == 'case')", True),
+    ],
+)
+def test_a_binomial_fit_names_the_value_whose_probability_it_models(fit, response, event):
+    status = np.where(TABLE["binomial"] == 1, "case", "control")
+    table = TABLE.with_columns(status=status, code=TABLE["binomial"] + 1)
+    result = fit(f"{response} ~ 1", [table], family="binomial")
+    share = np.mean(status == ("control" if event == "control" else "case"))
+    assert repr(result["event"]) == repr(event)
+    assert result["terms"][0]["ratio"] == pytest.approx(share / (1 - share))
+
+
+@pytest.mark.parametrize("response", ["`vital status`", "I(binomial + 1)"])
+def test_the_hint_for_a_response_coded_1_and_2_gives_the_right_model(fit, response):
+    parts = [TABLE.with_columns((pl.col("binomial") + 1).alias("vital status"))]
+    with pytest.raises(DataError) as refusal:
+        fit(f"{response} ~ {TERMS}", parts, family="binomial")
+    hint = re.search(r"condition: (I\(.*\))", str(refusal.value))[1]
+    result = fit(f"{hint} ~ {TERMS}", parts, family="binomial")
+    assert_matches(result, oracle(TABLE["binomial"], DESIGN, "binomial"))
 
 
 @pytest.mark.parametrize("step", [1, 3])

@@ -56,6 +56,16 @@ def test_incomplete_rows_and_flat_components_are_reported():
     assert (result["n"], result["dropped"], len(result["warnings"])) == (3, 1, 2)
 
 
+@pytest.mark.parametrize("scale", [False, True])
+def test_columns_that_vary_only_by_rounding_explain_no_share(scale):
+    parts = [{"a": [0.3, 0.1 + 0.2], "b": [0.1] * 2}, {"a": [0.3], "b": [0.1]}]
+    result = run(pca, {"scale": scale}, parts)
+    assert result["explained_variance_ratio"] == [None, None]
+    assert result["warnings"] == [
+        "no column varies, to rounding, so there is no variance to explain"
+    ]
+
+
 @pytest.mark.parametrize(
     ("params", "x", "error", "message"),
     [

@@ -10,6 +10,7 @@ import statsmodels.formula.api as smf
 import plait.testing
 from plait.algorithms.describe import describe
 from plait.algorithms.glm import glm
+from plait.algorithms.linear import linear
 from plait_cli.results import outline, render
 from tests.support.command import PENGUINS, pooled_penguins
 
@@ -51,6 +52,11 @@ def test_a_logistic_model_shows_odds_ratios_with_their_intervals(printed):
     wanted = np.exp([pooled.params.iloc[1], *pooled.conf_int(0.1).iloc[1]])
     assert [float(cell) for cell in cells(text, "bill_depth_mm")[4:]] == pytest.approx(wanted, 1e-3)
     assert re.search(r"P>\|z\| +Odds ratio +5% +95%\n", text)
+    assert text.splitlines()[2] == "Event: sex = male"
+
+
+def test_a_linear_classifier_shows_which_class_is_the_event(printed):
+    assert "\nevent: male\n" in printed(linear, label="sex", features=["bill_depth_mm"])
 
 
 def test_an_aliased_term_is_na_with_a_warning_and_a_tiny_one_keeps_its_digits(printed):

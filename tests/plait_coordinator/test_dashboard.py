@@ -59,6 +59,7 @@ def test_a_regression_shows_its_forest_plot_and_gives_its_files(page, cluster, s
     row = page.get_by_role("row").filter(has=page.get_by_role("img", name="x", exact=True))
     expect(row).to_contain_text(f"{slope['ratio']:.4g}")
     expect(row.locator("rect.point")).to_have_count(1)
+    expect(page.get_by_text("y = 1", exact=True)).to_be_visible()
     with page.expect_download() as download:
         page.get_by_role("button", name="result.json").click()
     assert download.value.path().read_bytes() == job.result_bytes()

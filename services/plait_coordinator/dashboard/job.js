@@ -36,8 +36,9 @@ function overview(job) {
 function outcome(result) {
   const isRegression = Array.isArray(result.terms) && result.terms.every((term) => term?.term);
   const numbers = Object.entries(result).filter(([name, value]) =>
-    typeof value === "number" && (!isRegression || ["n", "deviance", "aic"].includes(name)));
+    typeof value === "number" && !(name === "event" && result.encoding?.label) && (!isRegression || ["n", "deviance", "aic"].includes(name)));
   return section(isRegression ? result.formula : "Result",
+    result.event != null && result.encoding?.label && facts({ Event: `${result.encoding.label.name} = ${result.event}` }),
     isRegression && forest(result),
     Array.isArray(result.warnings) && result.warnings.map((warning) => notice("warning", warning)),
     facts(Object.fromEntries(numbers.map(([name, value]) => [name, number(value, 6)]))),

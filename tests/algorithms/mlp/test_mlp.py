@@ -96,6 +96,24 @@ def test_a_few_whole_numbers_are_classes_unless_the_objective_says_otherwise(run
     assert run(SMALL | more | {"epochs": 1}).get("classes") == classes
 
 
+def test_a_label_on_too_few_rows_is_refused_before_it_leaves_its_site(run, monkeypatch):
+    sent, all_gather = [], plait.Group.all_gather
+    monkeypatch.setattr(
+        plait.Group, "all_gather", lambda group, x: sent.append(repr(x)) or all_gather(group, x)
+    )
+    parts = [{"x": np.arange(9), "label": [0, 1] * 4 + [last]} for last in (0, 7771)]
+    with pytest.raises(PolicyError, match="`min_level_count`: a level of 'label'"):
+        run({}, parts, policy=OPEN.model_copy(update={"min_level_count": 3}))
+    assert sent
+    assert not any("7771" in message or "7.771" in message for message in sent)
+
+
+def test_many_rare_whole_numbers_are_a_quantity_though_each_site_has_few(run):
+    parts = [{"x": np.arange(20), "label": np.arange(20) + start} for start in (0, 20)]
+    result = run({"epochs": 1}, parts, policy=OPEN.model_copy(update={"min_level_count": 3}))
+    assert result["objective"] == "regression"
+
+
 def test_sparse_files_train_like_the_same_table(run, tmp_path):
     paths = [tmp_path / "a.libsvm", tmp_path / "b.libsvm"]
     parts = split(TABLE.select(*FEATURES, label="ill"), [0, 30, 90])

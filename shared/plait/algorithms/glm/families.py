@@ -120,7 +120,7 @@ class Family:
 class Binomial(Family):
     links = ("logit", "probit", "cloglog", "log", "identity")
     has_dispersion = False
-    support = "between 0 and 1; for an event write a condition such as I(y > 0)"
+    support = "between 0 and 1"
 
     def allows(self, y: Floats) -> NDArray[np.bool_]:
         return (y >= 0) & (y <= 1)

@@ -5,15 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from plait.algorithms.common.fitted import class_names
 from plait.algorithms.common.reporting import refuse_rows, stored_encoding
+from plait.algorithms.glm.diagnostics import Diagnostics
 from plait.algorithms.glm.families import FAMILIES, LINKS
 from plait.algorithms.glm.fit import Fit
 from plait.algorithms.glm.params import GlmParams
 from plait.algorithms.glm.prediction import predict_means
-from plait.algorithms.glm.summary import as_csv, coefficients, term_table, warnings_of
+from plait.algorithms.glm.summary import as_csv, coefficients, term_table
 from plait.algorithms.glm.sums import Problem
 from plait.errors import DataError, InputError
-from plait.federation import DesignMatrix
+from plait.federation import DesignMatrix, Encoding
+from plait.formula.evaluate import type_of
 from plait.task import Task, algorithm
 
 _NULL_ITERATIONS = 100
@@ -56,6 +59,9 @@ def _pose(task: Task, params: GlmParams, design: DesignMatrix) -> Problem:
     if not design.shape[1]:
         raise InputError("the formula leaves no term to estimate")
     must = f"the {params.family} response {response.name!r} must be {family.support}"
+    if params.family == "binomial":
+        # The hint is the same for any data, so it gives no cell away.
+        must += f"; write the event as a condition: I({response.source} == 2) if its code is 2"
     refuse_rows(task, design, ~family.allows(y), must)
     model, intercept = (family, LINKS[params.chosen_link]), design.encoding.intercept
     return Problem(task.group, model, design.local, y, design.weights, design.offset, intercept)
@@ -64,12 +70,8 @@ def _pose(task: Task, params: GlmParams, design: DesignMatrix) -> Problem:
 def _report(task: Task, params: GlmParams, design: DesignMatrix, fit: Fit) -> dict[str, Any]:
     problem, now, family = fit.problem, fit.progress, fit.problem.family
     null_deviance = _null_deviance(problem, has_offset=design.offset is not None)
-    constant, fractions = task.group.all_reduce(
-        np.array([family.constant(problem.y, problem.weights), _fractions(params, problem)])
-    )
-    is_bounded = params.family != "gaussian" and params.chosen_link in ("identity", "sqrt")
-    is_bounded |= (params.family, params.chosen_link) == ("binomial", "log")
-    at_boundary = is_bounded and problem.touches_boundary(now.beta)
+    constant = float(task.group.all_reduce(family.constant(problem.y, problem.weights)))
+    checks = Diagnostics(params, design, fit)
     if task.rank != 0:
         return {}
 
@@ -79,21 +81,19 @@ def _report(task: Task, params: GlmParams, design: DesignMatrix, fit: Fit) -> di
     estimates, covariance = coefficients(fit, dispersion)
     test_df = df if family.has_dispersion else None
     terms = term_table(design.names, estimates, covariance, test_df, params)
+    if checks.is_exact:
+        terms = [term | {"statistic": None, "p_value": None} for term in terms]
     with task.artifact("terms.csv") as sink:
         sink.write(as_csv(terms))
 
-    warnings = list(warnings_of(fit, design))
-    if at_boundary:
-        warnings.append("a fitted mean lies on the edge of its range, so the errors are unreliable")
-    if fractions:
-        warnings.append(f"some counts are not whole numbers, as a {params.family} model expects")
-    if family.has_dispersion and not df:
-        warnings.append("there are as many parameters as rows, so there are no standard errors")
     log_likelihood = constant + family.log_likelihood(now.deviance, problem.rows, problem.weight)
+    if checks.is_exact:
+        log_likelihood = np.nan
     return {
         "formula": params.formula,
         "family": params.family,
         "link": params.chosen_link,
+        **({"event": _event(design.encoding)} if params.family == "binomial" else {}),
         "terms": terms,
         "test": "t" if family.has_dispersion else "z",
         "conf_level": params.conf_level,
@@ -109,12 +109,12 @@ def _report(task: Task, params: GlmParams, design: DesignMatrix, fit: Fit) -> di
         "deviance": now.deviance,
         "null_deviance": null_deviance,
         "pearson_chi2": now.pearson,
-        **({"r_squared": 1 - np.divide(now.deviance, null_deviance)} if problem.is_linear else {}),
+        **({"r_squared": checks.r_squared(null_deviance)} if problem.is_linear else {}),
         "log_likelihood": log_likelihood,
         "aic": 2 * (rank + family.has_dispersion - log_likelihood),
         "iterations": now.iterations,
         "converged": now.outcome == "converged",
-        "warnings": warnings,
+        "warnings": list(checks.warnings(null_deviance)),
         **stored_encoding(design),
     }
 
@@ -129,12 +129,12 @@ def _null_deviance(problem: Problem, has_offset: bool) -> float:
     return fit.progress.deviance if fit.progress.outcome == "converged" else np.nan
 
 
-def _fractions(params: GlmParams, problem: Problem) -> bool:
-    """Whether a count, of events or of successes, is not a whole number."""
-    y = problem.y
-    if params.family == "binomial":
-        y = np.where(y < 1, y * problem.weights, 1)
-    return not problem.family.has_dispersion and bool(np.any(np.abs(y - np.round(y)) > 1e-3))
+def _event(encoding: Encoding) -> Any:
+    """The value of a binomial response whose probability is modelled."""
+    assert encoding.label is not None
+    if encoding.label.levels:
+        return class_names(encoding.label.levels)[1]
+    return True if type_of(encoding.label.expression, encoding.types) == "boolean" else 1
 
 
 def _by_site(design: DesignMatrix, what: str) -> dict[str, int]:

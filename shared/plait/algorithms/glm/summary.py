@@ -1,7 +1,5 @@
 """From a finished fit to the table of coefficients and the warnings that go with it."""
 
-from collections.abc import Iterator
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -11,8 +9,6 @@ from plait.algorithms.glm.fit import Fit
 from plait.algorithms.glm.params import GlmParams
 from plait.arrays import Floats
 from plait.csv_output import to_csv
-from plait.federation import DesignMatrix
-from plait.spec.strict import listed
 
 
 def coefficients(fit: Fit, dispersion: float) -> tuple[Floats, Floats]:
@@ -56,27 +52,3 @@ def term_table(
 
 def as_csv(terms: list[dict[str, Any]]) -> bytes:
     return to_csv(terms[0], (term.values() for term in terms)).encode()
-
-
-def warnings_of(fit: Fit, design: DesignMatrix) -> Iterator[str]:
-    now, names = fit.progress, design.names
-    if not now.kept.all():
-        aliased = listed(list(compress(names, ~now.kept)))
-        yield f"aliased, being collinear with earlier terms, and so not estimated: {aliased}"
-    if now.outcome == "separated":
-        step = now.step.copy()
-        step[0] -= fit.problem.center @ step
-        pull = np.abs(step) * now.norms
-        growing = listed(list(compress(names, pull > 1e-4 * pull.max())))
-        yield (
-            "separation: some rows are predicted perfectly, so no finite estimate exists and the "
-            f"numbers mean nothing for: {growing}"
-        )
-    elif now.outcome == "exhausted":
-        yield f"the fit did not converge in {now.iterations} iterations; see `max_iter`"
-    elif now.outcome == "stuck":
-        yield "the fit did not converge: no possible step improves it further"
-    for variable, width in ((v, len(v.levels or ())) for v in design.encoding.variables):
-        if width == 1:
-            yield f"{variable.name!r} has only one level in the rows used, so nothing to contrast"
-    yield from design.warnings

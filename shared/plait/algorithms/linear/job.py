@@ -68,6 +68,7 @@ def linear(task: Task, params: LinearParams) -> dict[str, Any]:
     return {
         "loss": params.loss,
         **({"classes": classes} if classes else {}),
+        **({"event": classes[1]} if params.loss in ("logistic", "hinge") else {}),
         "features": design.names,
         "coefficients": (coefficients.T if scores > 1 else coefficients[:, 0]) + 0.0,
         "intercept": intercept if scores > 1 else intercept[0],

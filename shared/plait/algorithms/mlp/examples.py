@@ -36,12 +36,16 @@ class Examples:
 
 
 def _looks_like_classes(task: Task, label: NDArray[Any]) -> bool:
-    own = np.unique(label)
+    """Whether the pooled label is a few whole numbers. A rare value never leaves its site."""
+    own, counts = np.unique_counts(label)
     is_few = len(own) <= _MAX_GUESSED_CLASSES and bool((own == np.round(own)).all())
     # The values of a quantity need not leave, so they are asked for only if all may be classes.
     if not all(task.group.all_gather(is_few)):
         return False
-    return len(np.unique(np.concatenate(task.group.all_gather(own)))) <= _MAX_GUESSED_CLASSES
+    common = own[counts >= task.data.policy.min_level_count]
+    named = np.unique(np.concatenate(task.group.all_gather(common)))
+    unnamed = task.group.all_reduce(len(np.setdiff1d(own, named)))
+    return bool(len(named) + unnamed <= _MAX_GUESSED_CLASSES)
 
 
 def _standardize(task: Task, label: NDArray[Any], rows: int, name: str) -> tuple[float, float]:

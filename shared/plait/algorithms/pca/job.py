@@ -69,12 +69,17 @@ def pca(task: Task, params: PcaParams) -> dict[str, Any]:
     variances, total = np.maximum(values[::-1], 0), covariance.trace()
     flat = int(np.sum(variances <= width * np.finfo(float).eps * variances[0]))
     warnings = [f"the last {flat} component(s) explain nothing, to rounding"] if flat else []
+    mean = from_encoded(moments.mean, design.encoding)
+    rounding = 4 * np.finfo(float).eps * np.abs(mean) / np.array(design.encoding.scale or 1)
+    if (np.sqrt(covariance.diagonal()) <= rounding).all():
+        total = np.nan
+        warnings = ["no column varies, to rounding, so there is no variance to explain"]
     return {
         "columns": design.names,
         "components": _with_fixed_signs(vectors.T[::-1]),
         "explained_variance": variances,
-        "explained_variance_ratio": variances / (total or np.nan),
-        "mean": from_encoded(moments.mean, design.encoding),
+        "explained_variance_ratio": variances / total,
+        "mean": mean,
         "scale": design.encoding.scale,
         **account(task, design, warnings),
         **stored_encoding(design),
