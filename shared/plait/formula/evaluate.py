@@ -39,8 +39,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 _COMPARE = {"==": eq, "!=": ne, "<": lt, "<=": le, ">": gt, ">=": ge}
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _NUMBERS_AS_DATES = (
-    "; for dates such as 20240131, set `types` to date and `date_format` to '%Y%m%d' "
-    "(a spreadsheet's serial numbers must be saved as dates)"
+    "; that column is empty or holds numbers. For dates such as 20240131, set `types` to date and "
+    "`date_format` to '%Y%m%d'. A spreadsheet's serial numbers must be saved as dates"
 )
 
 

@@ -21,13 +21,14 @@ from plait.readers.types.cells import Notation, as_level, as_text
 from plait.readers.types.inference import Reading
 
 _EQUALITIES = ("==", "!=", "in")
+_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 _YEAR_OR_MONTH = re.compile(r"\d{4}(-\d\d)?")
 _DAY_LENGTH = len("2024-01-31")
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """The text columns and the literals on both sides of one operator."""
+    """The text columns and the literals of one operator, turned so that a literal comes last."""
 
     operator: str
     columns: tuple[str, ...]
@@ -153,7 +154,7 @@ def _doubt(comparison: Comparison, readings: Mapping[str, Reading], timed: list[
             return f"column {first!r} is put in order as text, in which '10' comes before '9'"
         if shaped := next(filter(dates.is_date, literals), None):
             return f"{shaped!r} is compared as text; write a date as '2024-01-31'"
-    elif timed and _are_whole_days(comparison):
+    elif timed and _are_whole_days(comparison) and comparison.operator not in ("<", ">="):
         return f"column {timed[0]!r} has times of day, which a comparison with a date ignores"
     elif timed and not literals and len(timed) < len(comparison.columns):
         return f"column {timed[0]!r} has times of day, so the dates that it meets count as midnight"
@@ -168,7 +169,10 @@ def _as_comparison(call: Call, readings: Mapping[str, Reading]) -> Comparison | 
     columns = tuple(name for name in names if readings[name].type in ("text", "date"))
     values = (operand.value for operand in operands if isinstance(operand, Constant))
     literals = tuple(value for value in values if isinstance(value, str))
-    return Comparison(call.function, columns, literals) if columns else None
+    operator = call.function
+    if isinstance(call.arguments[0], Constant):
+        operator = _MIRRORED.get(operator, operator)
+    return Comparison(operator, columns, literals) if columns else None
 
 
 def _operands(expression: Expression) -> Iterator[Expression]:
