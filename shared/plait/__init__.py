@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from plait import secure as secure
     from plait import testing as testing
     from plait.api.client import Client as Client
     from plait.collective import Group as Group
@@ -31,7 +32,7 @@ _HOMES = {
     "algorithm": "plait.task",
     "join": "plait.collective",
 }
-_SUBMODULES = ("errors", "predict", "testing")
+_SUBMODULES = ("errors", "predict", "secure", "testing")
 
 __all__ = sorted(_HOMES)
 

@@ -2,7 +2,7 @@
 
 The tree says what to do next. An `InputError` wants the request or the data mended, and would
 come again on another try. A `GroupError` is an accident of one attempt, and another may succeed.
-A `UsageError` is a bug in the calling program.
+A `UsageError` is a bug in the calling program. A `SecurityError` needs a person to look into it.
 """
 
 
@@ -32,6 +32,10 @@ class UsageError(PlaitError, RuntimeError):
 
 class MismatchError(UsageError):
     """The ranks of a group made calls that do not match."""
+
+
+class SecurityError(PlaitError):
+    """A site, a key, a job or a sealed message is not what it should be. Do not just try again."""
 
 
 class GroupError(PlaitError):
