@@ -5,12 +5,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import plait
 from plait.errors import PeerError
+from plait.secure import Member
 from plait.transport.keys import group_pattern
 from plait.transport.shards import find_shards
 
 
 def new_name():
     return f"test-{uuid.uuid4().hex}"
+
+
+def sealing(size):
+    """The `members` of a sealed group that is not in secure mode."""
+    return [Member(f"site{rank}", b"job", seal=True) for rank in range(size)]
 
 
 def keys_of(url, name):
@@ -21,13 +27,14 @@ def keys_of(url, name):
     return keys
 
 
-def outcomes_of(url, size, body, *, name=None, timeout=60):
+def outcomes_of(url, size, body, *, name=None, timeout=60, members=None, **options):
     """What each rank returned or raised. `url` may be a list, with one for each rank."""
     name = name or new_name()
     urls = [url] * size if isinstance(url, str) else url
 
     def run(rank):
-        with plait.join(urls[rank], name, rank=rank, size=size, timeout=timeout) as group:
+        own = options | {"timeout": timeout, "member": members[rank] if members else None}
+        with plait.join(urls[rank], name, rank=rank, size=size, **own) as group:
             return body(group)
 
     with ThreadPoolExecutor(size) as pool:
@@ -35,10 +42,10 @@ def outcomes_of(url, size, body, *, name=None, timeout=60):
     return [rank.exception() or rank.result() for rank in ranks]
 
 
-def run_ranks(url, size, body, *, name=None, timeout=60):
+def run_ranks(url, size, body, *, name=None, **options):
     """What each rank returned. Raises the first cause of a failure, or if a key is left behind."""
     name = name or new_name()
-    outcomes = outcomes_of(url, size, body, name=name, timeout=timeout)
+    outcomes = outcomes_of(url, size, body, name=name, **options)
     if errors := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
         raise min(errors, key=lambda error: isinstance(error, PeerError))
     assert keys_of(url if isinstance(url, str) else url[0], name) == []

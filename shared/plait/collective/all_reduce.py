@@ -18,7 +18,7 @@ from plait.transport.values import is_plain_array, memory_of
 _INLINE_BYTES = 128 << 10
 
 
-def _check_out(out: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+def check_out(out: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
     if (out.shape, out.dtype.newbyteorder("=")) != (shape, dtype):
         raise InputError(f"out is {out.dtype} {out.shape}, but the result is {dtype} {shape}")
 
@@ -49,20 +49,20 @@ def prepare(x: ArrayLike | None, op: str, out: Array | None, wire: str | None) -
     if wire is not None and array.dtype != np.float32:
         raise InputError(f"wire={wire!r} is for float32 arrays, not {array.dtype}")
     if out is not None and (out is not array or op == "mean"):
-        _check_out(out, array.shape, result_dtype(array.dtype, op))
+        check_out(out, array.shape, result_dtype(array.dtype, op))
         is_same = out.ctypes.data == array.ctypes.data and out.itemsize == array.itemsize
         if not is_same and np.may_share_memory(out, array):
             return array.copy()
     return array
 
 
-def _working_array(out: Array | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+def working_array(out: Array | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """The array that receives the result: `out` itself, if chunks can be read straight into it."""
     is_direct = out is not None and out.flags.c_contiguous and out.dtype.isnative
     return np.asarray(out) if is_direct else np.empty(shape, dtype)
 
 
-def _deliver(result: Array, out: Array | None) -> Array:
+def deliver(result: Array, out: Array | None) -> Array:
     if out is None:
         return result
     if result is not out and not np.may_share_memory(result, out):
@@ -70,7 +70,7 @@ def _deliver(result: Array, out: Array | None) -> Array:
     return out
 
 
-def _dtype_and_shape(heads: dict[int, dict[str, Any]]) -> tuple[np.dtype[Any], tuple[int, ...]]:
+def dtype_and_shape(heads: dict[int, dict[str, Any]]) -> tuple[np.dtype[Any], tuple[int, ...]]:
     kinds = {rank: (np.dtype(head["dtype"]), tuple(head["shape"])) for rank, head in heads.items()}
     if len(set(kinds.values())) > 1:
         raise mismatch({r: f"passed {dtype} of shape {s}" for r, (dtype, s) in kinds.items()})
@@ -115,20 +115,20 @@ class AllReduce:
             inline = x.astype(wire_dtype(x.dtype, wire), copy=False)
             posts = calls.handshake(what, head, memory_of(inline))
         elif x is not None and calls.is_optimistic:
-            result = _working_array(out, x.shape, result_dtype(x.dtype, op))
+            result = working_array(out, x.shape, result_dtype(x.dtype, op))
             plan = self._plan(op, wire, x.dtype, x.size, list(range(calls.size)))
             stages = plan.stages(x, result)
             posts = calls.run_optimistically(what, head, plan.first_owners, plan.rounds, stages)
             if not posts:
-                return _deliver(result, out)
+                return deliver(result, out)
         else:
             posts = calls.handshake(what, head)
         if not (contributors := [rank for rank, (head, _) in enumerate(posts) if "dtype" in head]):
             return None
-        dtype, shape = _dtype_and_shape({rank: posts[rank].head for rank in contributors})
+        dtype, shape = dtype_and_shape({rank: posts[rank].head for rank in contributors})
         if x is None and out is not None:
-            _check_out(out, shape, result_dtype(dtype, op))
-        result = _working_array(out, shape, result_dtype(dtype, op))
+            check_out(out, shape, result_dtype(dtype, op))
+        result = working_array(out, shape, result_dtype(dtype, op))
         flat = result.reshape(-1)
         if flat.size * dtype.itemsize <= self._limit:
             reduction = Reduction(op, dtype, wire, contributors)
@@ -138,4 +138,4 @@ class AllReduce:
             plan = self._plan(op, wire, dtype, flat.size, contributors)
             own = np.empty(0, dtype) if x is None else x
             calls.run(plan.rounds, plan.stages(own, result))
-        return _deliver(result, out)
+        return deliver(result, out)

@@ -10,6 +10,9 @@ from typing import Any
 
 from plait.collective.membership import Membership, WaitMonitor
 from plait.errors import UsageError
+from plait.transport import frames
+from plait.transport.frames import Frame
+from plait.transport.keys import Stream
 from plait.transport.reader import StreamReader
 from plait.transport.writer import StreamWriter
 
@@ -35,6 +38,10 @@ class Channels:
         return sum(writer.bytes_sent for writer in list(self._writers.values()))
 
     @property
+    def names(self) -> list[str]:
+        return list(self._writers)
+
+    @property
     def waiting_for(self) -> list[int]:
         return sorted({rank for monitor in self._monitors for rank in monitor.waiting_for})
 
@@ -44,7 +51,7 @@ class Channels:
         if channel in self._writers:
             raise UsageError(f"group {member.keys.group!r} already has a channel {channel!r}")
         writer = StreamWriter(member.shards, member.keys, channel, member.rank, member.check_redis)
-        self._writers[channel] = writer
+        self._writers[channel], writer.sealer = writer, member.sealer
         self.on_close(writer.close)
         return writer
 
@@ -58,8 +65,16 @@ class Channels:
             watch(awaited, silent)
 
         reader = StreamReader(self.membership.shards, self.membership.keys, channel, idle)
+        reader.sealer = self.membership.sealer
         self.on_close(reader.close)
         return reader
+
+    def decode(self, channel: str, stream: Stream, number: int, entry: bytes) -> Frame:
+        """The frame in an entry that was fetched without a `reader`. Its data is read-only."""
+        if (sealer := self.membership.sealer) is None:
+            return frames.decode(entry)
+        lane = stream.lane % len(self.membership.shards)
+        return sealer.open(channel, stream._replace(lane=lane), number, entry)
 
     def watch(self) -> Callable[[Collection[int], float], None]:
         """A function for one thread to call now and then while it waits for other ranks.

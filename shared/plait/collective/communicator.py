@@ -15,6 +15,7 @@ from plait.transport.frames import Frame, encode_preamble
 from plait.transport.keys import Stream
 from plait.transport.reader import StreamReader
 from plait.transport.resp import Buffer
+from plait.transport.sealing import Sealer
 from plait.transport.writer import StreamWriter
 
 
@@ -26,6 +27,10 @@ class Communicator:
         self.rank, self.size, self.others = rank, size, self.pipeline.others
         self.number, self.is_optimistic = 0, True
         self._writer, self._reader = writer, reader
+
+    def seal_with(self, sealer: Sealer) -> None:
+        """Seal every later frame, and accept no other."""
+        self._writer.sealer = self._reader.sealer = sealer
 
     def handshake(self, what: str, head: dict[str, Any], data: Buffer = b"") -> list[Frame]:
         """Returns every rank's post, in rank order. `what` must be the same on all of them."""

@@ -97,10 +97,10 @@ def gather(calls: Communicator, what: str, own: Payload) -> list[Payload]:
     return payloads
 
 
-def scatter(calls: Communicator, root: int, pieces: Sequence[Payload]) -> Payload:
+def scatter(calls: Communicator, what: str, root: int, pieces: Sequence[Payload]) -> Payload:
     """This rank's piece. Pieces go on per-reader streams, and never with the handshake."""
     me = calls.rank
-    posts = calls.handshake(f"scatter(root={root})", {"parcels": [p.meta for p in pieces]})
+    posts = calls.handshake(f"{what}(root={root})", {"parcels": [p.meta for p in pieces]})
     metas = posts[root].head["parcels"]
     mine = pieces[root].copy() if me == root else Payload.allocate(metas[me])
     incoming = {Stream(other): EMPTY for other in calls.others if other != root}

@@ -8,18 +8,24 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from typing import Any, Self, TypeVar, overload
 
+import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from plait.collective import all_reduce, exchange
 from plait.collective.channels import Channels
 from plait.collective.communicator import Communicator
 from plait.collective.exchange import NOTHING, Payload
+from plait.collective.introductions import introduce
+from plait.collective.masked import MaskedReduce
 from plait.collective.membership import Membership
-from plait.errors import InputError, MismatchError
+from plait.errors import InputError, MismatchError, UsageError
+from plait.secure.handshake import Handshake, Member, Participant
 from plait.transport.keys import Keys
 
 T = TypeVar("T")
 Checked = TypeVar("Checked")
+
+_MIN_SECURE_RANKS = 3
 
 
 def _whole(name: str, value: Any, low: int, high: float = math.inf) -> int:
@@ -34,12 +40,23 @@ def _whole(name: str, value: Any, low: int, high: float = math.inf) -> int:
 
 
 def join(
-    url: str, name: str, *, rank: int, size: int, timeout: float | None = 60, attempt: int = 0
+    url: str,
+    name: str,
+    *,
+    rank: int,
+    size: int,
+    timeout: float | None = 60,
+    attempt: int = 0,
+    secure: bool = False,
+    member: Member | None = None,
 ) -> "Group":
     """Join the group `name` on the Redis at `url`, and wait until all `size` ranks have.
 
     `timeout` is the most seconds to wait while nothing arrives; None waits for as long as the other
     ranks are alive. Groups with different `attempt` numbers share nothing.
+
+    If any rank sets `secure`, frames are encrypted and no rank sees another's term of a sum. That
+    takes at least 3 ranks. A `plait.secure.Member` names this rank's site and the sites it trusts.
 
         with plait.join("redis://127.0.0.1:6379", "run-7", rank=rank, size=2) as group:
             total = group.all_reduce(np.ones(3))  # [2. 2. 2.] on both ranks
@@ -50,11 +67,19 @@ def join(
         raise InputError("a group needs a name")
     if timeout is not None and not timeout > 0:
         raise InputError(f"timeout must be above 0 or None, not {timeout}")
-    membership = Membership(url, Keys(name, _whole("attempt", attempt, 0)), rank, size, timeout)
+    if secure and size < _MIN_SECURE_RANKS:
+        raise InputError(
+            f"a secure group needs at least {_MIN_SECURE_RANKS} ranks, since with 2 each can "
+            "subtract its own term from a sum; to hide frames from Redis alone, pass "
+            "member=plait.secure.Member(site, job, seal=True)"
+        )
+    attempt = _whole("attempt", attempt, 0)
+    handshake = Handshake(name, attempt, rank, member or Member("", b""), bool(secure))
+    membership = Membership(url, Keys(name, attempt), rank, size, timeout, handshake.offer)
     with ExitStack() as on_error:
         group = on_error.enter_context(Group(membership))
         try:
-            group._choose_lag()
+            group._introduce(handshake)
         finally:
             membership.forget_hello()
         on_error.pop_all()
@@ -75,12 +100,63 @@ class Group:
         reader = self.channels.reader("collective", writer)
         self._calls = Communicator(self.rank, self.size, writer, reader)
         self._all_reduce = all_reduce.AllReduce(self._calls)
+        self._masked: MaskedReduce | None = None
+        self._is_secure = False
+        self.members: list[Participant] = []
+        """Each rank's site and `about`, from the `member` that it joined with."""
+        self.on_plain_send: Callable[[str], object] = lambda what: None
+        """Called with the name of any send that secure mode would refuse or mask. It may raise."""
 
-    def _choose_lag(self) -> None:
-        """Use no pipeline lag if Redis is on every rank's machine."""
-        is_near = all(shard.is_near() for shard in self.channels.membership.shards)
-        if all(self.meet("join", is_near)):
+    def _introduce(self, handshake: Handshake) -> None:
+        membership = self.channels.membership
+        introductions = introduce(self._calls, membership, handshake)
+        self.members = [Participant(other.site, dict(other.about)) for other in introductions]
+        if all(other.is_near for other in introductions):
             self._calls.pipeline.lag = 0
+        if membership.session is not None:
+            self._masked = MaskedReduce(self._calls, membership.session)
+        if any(other.wants_secure_mode for other in introductions):
+            self.enter_secure_mode()
+
+    @property
+    def has_keys(self) -> bool:
+        """Whether the ranks agreed on keys. Then all frames are sealed, and sums can be masked."""
+        return self._masked is not None
+
+    @property
+    def is_secure(self) -> bool:
+        """Whether `all_reduce` is masked, and other sends are refused unless they are declared."""
+        return self._is_secure
+
+    def enter_secure_mode(self) -> None:
+        """Set `is_secure` for good. It sends nothing, so call it at the same point on all ranks."""
+        self._need_keys("secure mode")
+        if self.channels.names != ["collective"]:
+            raise UsageError("secure mode must begin before any tail or parameter matrix is made")
+        self._is_secure = True
+
+    def shared_key(self, label: str | bytes) -> bytes:
+        """32 bytes that all ranks know and Redis does not. They differ in every attempt."""
+        if (session := self.channels.membership.session) is None:
+            raise self._no_keys("shared_key")
+        return session.shared_key(label)
+
+    def _need_keys(self, what: str) -> MaskedReduce:
+        if self._masked is None:
+            raise self._no_keys(what)
+        return self._masked
+
+    def _no_keys(self, what: str) -> UsageError:
+        return UsageError(f"{what} needs keys, and no rank of group {self.name!r} asked for them")
+
+    def check_plain_send(self, what: str) -> None:
+        """Call this before sending anything that shows one rank's data to another."""
+        if self._is_secure:
+            raise UsageError(
+                f"group {self.name!r} is in secure mode, and {what} would show one rank's data to "
+                "the others; use a sum, or reveal(what, value) for what all ranks may see"
+            )
+        self.on_plain_send(what)
 
     @property
     def bytes_sent(self) -> int:
@@ -124,16 +200,49 @@ class Group:
         as `np.add` does; the mean of integers is float64. `out` is undefined after an error.
         `wire="bfloat16"` halves the bytes of float32: terms and result are rounded to it, and the
         arithmetic between is in float32.
+
+        In secure mode terms are masked, `wire` has no effect, and min and max take only booleans.
         """
-        return self._call(
-            lambda: all_reduce.prepare(x, op, out, wire),
-            lambda array: self._all_reduce(array, op, out, wire),
+
+        def check() -> NDArray[Any] | None:
+            array = all_reduce.prepare(x, op, out, wire)
+            if op in ("sum", "mean") or array is None or array.dtype.kind == "b":
+                self.on_plain_send(f"all_reduce({op})")
+            else:
+                self.check_plain_send(f"the {op} of numbers")
+            return array
+
+        if self._is_secure:
+            return self._call(check, lambda array: self._need_keys(op)(array, op, out))
+        return self._call(check, lambda array: self._all_reduce(array, op, out, wire))
+
+    def secure_sum(self, x: ArrayLike, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        """The sum of the ranks' arrays, with each term masked. It needs `has_keys`.
+
+        Integers add exactly, and wrap. The bits of a sum of floats depend only on the terms.
+        """
+        return self._masked_call("secure_sum", x, "sum", out)
+
+    def secure_any(self, flags: ArrayLike) -> NDArray[np.bool_]:
+        """For each flag, whether any rank set it, but not which or how many. Needs `has_keys`."""
+        return self._masked_call("secure_any", np.asarray(flags, bool), "max", None)
+
+    def _masked_call(
+        self, name: str, x: ArrayLike, op: str, out: NDArray[Any] | None
+    ) -> NDArray[Any]:
+        masked = self._need_keys(name)
+        result = self._call(
+            lambda: all_reduce.prepare(x, op, out, None), lambda array: masked(array, op, out)
         )
+        if result is None:
+            raise InputError(f"{name} needs an array, and every rank passed None")
+        return result
 
     def broadcast(self, x: Any = None, root: int = 0) -> Any:
         """A copy of the root's `x`: an array, or plain values that may hold arrays."""
 
         def check() -> Payload:
+            self.check_plain_send("broadcast")
             return Payload.of(x) if self.rank == _whole("root", root, 0, self.size) else NOTHING
 
         what = f"broadcast(root={root})"
@@ -141,26 +250,53 @@ class Group:
 
     def all_gather(self, x: Any) -> list[Any]:
         """Every rank's `x`, in rank order. They may differ in shape."""
-        return self.meet("all_gather", x)
+        return self.gather_data("all_gather", x)
+
+    def gather_data(self, purpose: str, x: Any) -> list[Any]:
+        """`meet` for values that nobody has declared public, so secure mode refuses it."""
+
+        def check() -> Payload:
+            self.check_plain_send(purpose)
+            return Payload.of(x)
+
+        return self._gather(purpose, check)
+
+    def reveal(self, what: str, value: Any) -> list[Any]:
+        """An `all_gather` of something that all ranks may see, which works in secure mode too.
+
+        `what` names it, and must be the same on all ranks.
+        """
+        return self.meet(what, value)
 
     def meet(self, purpose: str, x: Any = None) -> list[Any]:
-        """An `all_gather` that raises `MismatchError` unless all ranks give the same `purpose`."""
-        payloads = self._call(
-            lambda: Payload.of(x), lambda own: exchange.gather(self._calls, purpose, own)
-        )
+        """`reveal`, as Plait's own code calls it."""
+        return self._gather(purpose, lambda: Payload.of(x))
+
+    def _gather(self, purpose: str, check: Callable[[], Payload]) -> list[Any]:
+        payloads = self._call(check, lambda own: exchange.gather(self._calls, purpose, own))
         return [payload.value() for payload in payloads]
 
     def scatter(self, pieces: Sequence[Any] | None = None, root: int = 0) -> Any:
         """Returns the root's `pieces[rank]`. No rank is sent another's piece."""
+        return self._scatter("scatter", pieces, root, is_declared=False)
 
+    def deal(self, purpose: str, pieces: Sequence[Any] | None = None, root: int = 0) -> Any:
+        """A `scatter` of pieces that their ranks may see, which works in secure mode too."""
+        return self._scatter(purpose, pieces, root, is_declared=True)
+
+    def _scatter(
+        self, what: str, pieces: Sequence[Any] | None, root: int, *, is_declared: bool
+    ) -> Any:
         def check() -> list[Payload]:
+            if not is_declared:
+                self.check_plain_send(what)
             if self.rank != _whole("root", root, 0, self.size):
                 return []
             if pieces is None or not isinstance(pieces, Collection) or len(pieces) != self.size:
                 raise InputError(f"scatter needs {self.size} pieces at the root, one a rank")
             return [Payload.of(piece) for piece in pieces]
 
-        return self._call(check, lambda own: exchange.scatter(self._calls, root, own)).value()
+        return self._call(check, lambda own: exchange.scatter(self._calls, what, root, own)).value()
 
     def barrier(self) -> None:
         """Return once every rank has called it."""

@@ -2,8 +2,9 @@
 
 A rank that leaves or fails posts a *status* that names the rank where the trouble began, so the
 first cause passes along a chain of waiting ranks. A status has an error's type but never its text,
-which may hold a site's data. A rank that dies posts nothing, but its `Presence` ends. The last rank
-to leave deletes the group's keys.
+which may hold a site's data. The exception is a `SecurityError`, which holds none and which every
+rank raises in turn. A rank that dies posts nothing, but its `Presence` ends. The last rank to leave
+deletes the group's keys.
 """
 
 import contextlib
@@ -18,8 +19,11 @@ from typing import Any
 
 from plait.collective import rendezvous
 from plait.collective.rendezvous import name_ranks
-from plait.errors import GroupTimeoutError, PeerError, TransportError
+from plait.errors import GroupTimeoutError, PeerError, SecurityError, TransportError
+from plait.secure.session import SessionKeys
+from plait.transport import frames
 from plait.transport.keys import Keys, Stream
+from plait.transport.sealing import SEALED_HEAD, Sealer
 from plait.transport.shards import KEY_TTL_SECONDS, RETRY_SECONDS, Shard, open_shards
 
 _MIN_RETRY_SECONDS = 2.0
@@ -84,8 +88,18 @@ class Presence:
 class Membership:
     """One rank's place in a group. `gone` and `announce` are safe from any thread."""
 
-    def __init__(self, url: str, keys: Keys, rank: int, size: int, timeout: float | None) -> None:
+    def __init__(
+        self,
+        url: str,
+        keys: Keys,
+        rank: int,
+        size: int,
+        timeout: float | None,
+        offer: dict[str, Any],
+    ) -> None:
         self.rank, self.size, self.timeout = rank, size, timeout
+        self.session: SessionKeys | None = None
+        self.sealer: Sealer | None = None
         self.others = [other for other in range(size) if other != rank]
         retry_seconds = min(max(timeout or RETRY_SECONDS, _MIN_RETRY_SECONDS), RETRY_SECONDS)
         self._absent: dict[int, tuple[float, float]] = {}
@@ -98,26 +112,50 @@ class Membership:
             undo.callback(Presence(self.shards, keys.presence(rank, nonce)).close)
             self._hello = rendezvous.hello_key(self._shard, keys, rank)
             try:
-                self._nonces = rendezvous.meet(self._shard, keys, rank, size, nonce, timeout)
+                self._nonces, self.offers = rendezvous.meet(
+                    self._shard, keys, rank, size, nonce, offer, timeout
+                )
             except GroupTimeoutError:
                 self.forget_hello()
                 raise
             # A slower rank may still be waiting for this hello, so notice if Redis loses it.
             self._shard.track(self._hello)
             self.keys = replace(keys, run=rendezvous.run_id(self._nonces))
-            rendezvous.post(self._shard, self._status_key(rank), {}, create=True)
+            rendezvous.post(
+                self._shard, self._status_key(rank), rendezvous.EMPTY_FRAME, create=True
+            )
             self._shard.track(self._status_key(rank))
             self._release = undo.pop_all()
 
     def forget_hello(self) -> None:
         self._shard.delete(self._hello)
 
+    def use_keys(self, session: SessionKeys) -> Sealer:
+        """Seal this rank's status, and the frames of every channel opened from now on."""
+        self.session, self.sealer = session, Sealer(session)
+        return self.sealer
+
     def _status_key(self, rank: int) -> str:
         return self.keys.key(Stream(rank), "status", self._shard.tag)
 
     def _statuses(self, ranks: list[int]) -> dict[int, dict[str, Any]]:
-        heads = rendezvous.last_heads(self._shard, [self._status_key(rank) for rank in ranks])
-        return {rank: head for rank, (_, head) in zip(ranks, heads, strict=True) if head}
+        entries = rendezvous.last_entries(self._shard, [self._status_key(rank) for rank in ranks])
+        return {
+            rank: status
+            for rank, (_, entry) in zip(ranks, entries, strict=True)
+            if (status := self._read_status(rank, entry))
+        }
+
+    def _read_status(self, rank: int, entry: bytes) -> dict[str, Any]:
+        """A rank that failed before it had keys cannot seal its status, so that is not required."""
+        if (status := frames.decode(entry).head) != SEALED_HEAD:
+            return status
+        if self.sealer is None:
+            return {"cause": rank, "why": "stopped while the group was joining"}
+        try:
+            return self.sealer.open("status", Stream(rank), 1, entry).head
+        except SecurityError as error:
+            return self._status_for(error)
 
     def _unsubscribed(self, ranks: list[int]) -> list[int]:
         channels = [self.keys.presence(rank, self._nonces[rank]) for rank in ranks]
@@ -142,7 +180,7 @@ class Membership:
         if self.timeout is not None and silent > max(self.timeout, self._shard.retry_seconds):
             raise TransportError(f"Redis took no write for {silent:.0f} s")
 
-    def gone(self, ranks: Collection[int]) -> dict[int, PeerError]:
+    def gone(self, ranks: Collection[int]) -> dict[int, PeerError | SecurityError]:
         """Those of `ranks` that have left, failed or died, each with the error that says so."""
         others = [rank for rank in ranks if rank != self.rank]
         if not others:
@@ -152,7 +190,12 @@ class Membership:
         for rank in others:
             if self._has_died(rank, rank in absent):
                 statuses.setdefault(rank, {"cause": rank, "why": "died"})
-        return {r: PeerError(self.keys.group, n["cause"], n["why"]) for r, n in statuses.items()}
+        return {rank: self._error_for(status) for rank, status in statuses.items()}
+
+    def _error_for(self, status: dict[str, Any]) -> PeerError | SecurityError:
+        if "security" in status:
+            return SecurityError(status["security"])
+        return PeerError(self.keys.group, status["cause"], status["why"])
 
     def _status_for(self, error: BaseException | None) -> dict[str, Any]:
         match error:
@@ -160,6 +203,8 @@ class Membership:
                 return {"cause": self.rank, "why": "left"}
             case PeerError(group=self.keys.group):
                 return {"cause": error.rank, "why": error.why}
+            case SecurityError():
+                return {"cause": self.rank, "why": "raised SecurityError", "security": str(error)}
             case GroupTimeoutError(ranks=[first, *_]):
                 return {"cause": first, "why": "did not answer in time"}
         return {"cause": self.rank, "why": f"raised {type(error).__name__}"}
@@ -171,9 +216,12 @@ class Membership:
                 return
             self._status = self._status_for(error)
         retry = 0 if isinstance(error, TransportError) else None
+        frame = frames.encode_preamble(self._status, 0)
+        if self.sealer is not None:
+            frame = b"".join(self.sealer.seal("status", Stream(self.rank), 1, frame))
         with contextlib.suppress(TransportError):  # they see the presence end instead
             key = self._status_key(self.rank)
-            rendezvous.post(self._shard, key, self._status, create=False, retry=retry)
+            rendezvous.post(self._shard, key, frame, create=False, retry=retry)
 
     def close(self, error: BaseException | None) -> None:
         self.announce(error)
@@ -190,12 +238,17 @@ class Membership:
                     shard.delete_matching(self.keys.run_pattern())
 
 
+def _relevance(error: PeerError | SecurityError) -> int:
+    """Lowest for the error that best explains why a wait cannot end."""
+    return 0 if isinstance(error, SecurityError) else 2 if error.why == "left" else 1
+
+
 class WaitMonitor:
     """Called while one thread waits for other ranks. Raises if they have gone or timed out."""
 
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
-        self._gone: dict[int, PeerError] = {}
+        self._gone: dict[int, PeerError | SecurityError] = {}
         self._silent = 0.0
         self._last: tuple[float, Collection[int]] = (0.0, ())
 
@@ -211,7 +264,7 @@ class WaitMonitor:
         # counts as gone only if nothing has arrived by the next call.
         errors = [self._gone[rank] for rank in awaited if rank in self._gone]
         if errors and silent > self._silent:
-            raise min(errors, key=lambda error: error.why == "left")
+            raise min(errors, key=_relevance)
         self._silent = silent
         for shard in membership.shards:
             shard.check()

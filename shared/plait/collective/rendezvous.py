@@ -16,6 +16,7 @@ from plait.transport import frames
 from plait.transport.keys import Keys, Stream
 from plait.transport.shards import KEY_TTL_SECONDS, Shard
 
+EMPTY_FRAME = frames.encode_preamble({}, 0)
 _BLOCK_MILLISECONDS = 200
 
 
@@ -28,22 +29,18 @@ def run_id(nonces: list[str]) -> str:
     return hashlib.sha256("".join(nonces).encode()).hexdigest()[:12]
 
 
-def last_heads(shard: Shard, keys: list[str]) -> list[tuple[bytes, dict[str, Any]]]:
-    """The id and head of the newest entry in each stream; the head is empty where there is none."""
+def last_entries(shard: Shard, keys: list[str]) -> list[tuple[bytes, bytes]]:
+    """The id and frame of the newest entry in each stream, or an empty frame if there is none."""
     replies = shard.batch(lambda batch: [batch.xrevrange(key, count=1) for key in keys])
     return [
-        (found[0][0], frames.decode(found[0][1].get(frames.FIELD, b"")).head)
-        if found
-        else (b"0", {})
+        (found[0][0], found[0][1].get(frames.FIELD, b"")) if found else (b"0", EMPTY_FRAME)
         for found in replies
     ]
 
 
-def post(
-    shard: Shard, key: str, head: dict[str, Any], *, create: bool, retry: float | None = None
-) -> None:
+def post(shard: Shard, key: str, frame: bytes, *, create: bool, retry: float | None = None) -> None:
     """Write to a stream that keeps only its newest entry. `retry` is in seconds."""
-    entry = {frames.FIELD: frames.encode_preamble(head, 0)}
+    entry = {frames.FIELD: frame}
     options = {"maxlen": 1, "approximate": False, "nomkstream": not create}
     shard.batch(lambda b: b.xadd(key, entry, **options).expire(key, KEY_TTL_SECONDS), retry)
 
@@ -53,24 +50,31 @@ def hello_key(shard: Shard, keys: Keys, rank: int) -> str:
 
 
 def meet(
-    shard: Shard, keys: Keys, rank: int, size: int, nonce: str, timeout: float | None
-) -> list[str]:
-    """Wait until all ranks have joined, and return their nonces."""
+    shard: Shard,
+    keys: Keys,
+    rank: int,
+    size: int,
+    nonce: str,
+    offer: dict[str, Any],
+    timeout: float | None,
+) -> tuple[list[str], list[dict[str, Any]]]:
+    """Wait until all ranks have joined. Returns their nonces, and their offers of keys."""
     streams = [hello_key(shard, keys, other) for other in range(size)]
     began = time.monotonic()
     posted: dict[str, Any] = {}
     while True:
-        ids, hellos = zip(*last_heads(shard, streams), strict=True)
+        ids, entries = zip(*last_entries(shard, streams), strict=True)
+        hellos = [frames.decode(entry).head for entry in entries]
         if posted and hellos[rank].get("nonce", nonce) != nonce:
             raise MismatchError(f"another process joined group {keys.group!r} as rank {rank} too")
         view = [
             nonce if other == rank else hello.get("nonce") for other, hello in enumerate(hellos)
         ]
-        mine = {"nonce": nonce, "view": view}
+        mine = {"nonce": nonce, "view": view, "offer": offer}
         wrong_size = [r for r, hello in enumerate(hellos) if len(hello.get("view", view)) != size]
         # Post a partial view only to prove to a rank with another size that this hello is new.
         if not posted or not hellos[rank] or (mine != posted and (all(view) or wrong_size)):
-            post(shard, streams[rank], posted := mine, create=True)
+            post(shard, streams[rank], frames.encode_preamble(posted := mine, 0), create=True)
         for other in wrong_size:
             if nonce in (theirs := hellos[other]["view"]):
                 raise MismatchError(
@@ -80,7 +84,9 @@ def meet(
         others = [other for other in range(size) if other != rank]
         late = [other for other in others if hellos[other].get("view") != view]
         if not late and all(view):
-            return [str(seen) for seen in view]
+            offers = [hello.get("offer", {}) for hello in hellos]
+            offers[rank] = offer  # not as Redis gave it back, or Redis could turn sealing off
+            return [str(seen) for seen in view], offers
         if timeout is not None and time.monotonic() - began > timeout:
             absent = [other for other in late if not view[other]] or late
             raise GroupTimeoutError(

@@ -59,6 +59,7 @@ class ParameterMatrix:
         }
         first = self.partitions[0].to_json()
         own = f"made {name!r} with {described} in {len(self.partitions)} partitions like {first}"
+        group.check_plain_send("a parameter matrix")
         if len(set(sides := group.meet("ParameterMatrix", own))) > 1:
             raise mismatch(dict(enumerate(sides)))
         self._store = PartitionStore(self._map, group.rank, self.dtype)

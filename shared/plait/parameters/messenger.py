@@ -96,6 +96,7 @@ class Messenger:
         self._writer = channels.writer(channel)
         # This reader has no timeout, because a host may get no request for hours.
         self._reader = StreamReader(member.shards, member.keys, channel, self._idle)
+        self._reader.sealer = member.sealer
         self._lock = threading.Lock()
         self._is_stopped = False
         self._thread = threading.Thread(target=self._serve, name=f"plait-{channel}", daemon=True)

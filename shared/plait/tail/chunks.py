@@ -43,7 +43,7 @@ class TailStreams:
 
     def __init__(self, channels: Channels, channel: str, size: int) -> None:
         self.bytes_read = 0
-        self._member, self._channel = channels.membership, channel
+        self._channels, self._member, self._channel = channels, channels.membership, channel
         self._rank = self._member.rank
         self.writers: dict[Log, StreamWriter] = {
             "puts": channels.writer(f"{channel}/puts"),
@@ -98,5 +98,10 @@ class TailStreams:
                     raise TransportError(f"updates from rank {span.producer} are missing in Redis")
                 entries = [fields.get(frames.FIELD, b"") for _, fields in reply]
                 self.bytes_read += sum(map(len, entries))
-                fetched[span] = [frames.decode(entry) for entry in entries]
+                channel = f"{self._channel}/{span.log}"
+                stream = Stream(span.producer, None, span.producer)
+                fetched[span] = [
+                    self._channels.decode(channel, stream, number, entry)
+                    for number, entry in zip(span.chunks, entries, strict=True)
+                ]
         return fetched

@@ -15,6 +15,7 @@ from plait.collective.channels import Channels
 from plait.collective.communicator import mismatch
 from plait.errors import TransportError, UsageError
 from plait.transport import frames
+from plait.transport.frames import Frame
 from plait.transport.keys import Stream
 
 
@@ -80,9 +81,9 @@ class RankStatus(NamedTuple):
         return next((a for a in self.grants if (a.consumer, a.claim) == (consumer, claim)), None)
 
     @classmethod
-    def read(cls, entry: bytes) -> "RankStatus":
+    def read(cls, frame: Frame) -> "RankStatus":
         try:
-            status = cls(*frames.decode(entry).head["notice"])
+            status = cls(*frame.head["notice"])
             return status._replace(
                 sums=[MergedRange(*fields) for fields in status.sums],
                 grants=[Grant(*fields) for fields in status.grants],
@@ -100,6 +101,7 @@ class StatusBoard:
     def __init__(self, channels: Channels, channel: str) -> None:
         member = channels.membership
         self._rank, self._shard = member.rank, member.shards[0]
+        self._channels, self._channel = channels, channel
         self.writer = channels.writer(channel)
         self._keys = [
             member.keys.key(Stream(rank), channel, self._shard.tag) for rank in range(member.size)
@@ -149,9 +151,11 @@ class StatusBoard:
         if present < len(self._keys):
             raise self._shard.streams_lost()
         for key, entries in (changed[0] or ()) if changed else ():
-            number, fields = entries[-1]
-            status = RankStatus.read(fields.get(frames.FIELD, b""))
-            self._remember(self._keys.index(key.decode()), int(number.split(b"-")[0]), status)
+            id, fields = entries[-1]
+            rank, number = self._keys.index(key.decode()), int(id.split(b"-")[0])
+            entry = fields.get(frames.FIELD, b"")
+            frame = self._channels.decode(self._channel, Stream(rank), number, entry)
+            self._remember(rank, number, RankStatus.read(frame))
         return self.view
 
 

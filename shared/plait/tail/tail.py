@@ -88,6 +88,7 @@ class Tail:
             _ranks(group, "producers", producers),
             _ranks(group, "consumers", consumers),
         )
+        group.check_plain_send("a tail")
         settings.agree(group)
         self._group, channels = group, group.channels
         self._board = board = StatusBoard(channels, f"tail/{name}/notices")

@@ -77,7 +77,7 @@ def check_reduction(op: str, tensor: Tensor) -> None:
 
 
 def _gather_and_fold(group: Group, own: Tensor, op: str) -> Tensor:
-    gathered = group.meet(f"all_reduce({op}) on {describe(own)}", to_bytes(own))
+    gathered = group.gather_data(f"all_reduce({op}) on {describe(own)}", to_bytes(own))
     wide = torch.float32 if own.dtype == torch.bfloat16 else own.dtype
     terms = (from_bytes(data, own.dtype).to(wide) for data in gathered)
     total = functools.reduce(_FOLDS[op], terms)
@@ -99,7 +99,7 @@ def _reduced(group: Group, own: Tensor, op: str) -> Tensor:
 def _sum_sparse(group: Group, tensor: Tensor) -> None:
     own = tensor.detach().cpu().coalesce()
     purpose = f"all_reduce on sparse {own.dtype} {tuple(own.shape)}"
-    gathered = group.meet(purpose, (own.indices(), own.values()))
+    gathered = group.gather_data(purpose, (own.indices(), own.values()))
     terms = (
         torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=True)
         for indices, values in gathered
@@ -128,13 +128,13 @@ def reduce_scatter(group: Group, output: Tensor, pieces: Sequence[Tensor], op: s
 
 def broadcast(group: Group, tensor: Tensor, root: int) -> None:
     own = to_bytes(tensor) if group.rank == root else None
-    data = group.meet(f"broadcast(src={root}) on {describe(tensor)}", own)[root]
+    data = group.gather_data(f"broadcast(src={root}) on {describe(tensor)}", own)[root]
     if group.rank != root:
         fill(tensor, from_bytes(data, tensor.dtype), root)
 
 
 def all_gather(group: Group, outputs: Sequence[Tensor], tensor: Tensor) -> None:
-    gathered = group.meet(f"all_gather on {tensor.dtype}", to_bytes(tensor))
+    gathered = group.gather_data(f"all_gather on {tensor.dtype}", to_bytes(tensor))
     for rank, (output, data) in enumerate(zip(outputs, gathered, strict=True)):
         fill(output, from_bytes(data, tensor.dtype), rank)
 

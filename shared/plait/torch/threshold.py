@@ -173,7 +173,9 @@ def _average(group: Group, state: ThresholdState, slots: list[_Slot], buffer: Te
     own = [_encode(slot, gradient) for slot, gradient in zip(slots, gradients, strict=True)]
     state.bytes_sent += sum(len(message) for message in own if message)
     small = sum(isinstance(slot.encoder, RoundingEncoder) for slot in slots)
-    gathered = group.meet(f"threshold_hook on {sum(sizes)} in {len(sizes)} ({small} small)", own)
+    gathered = group.gather_data(
+        f"threshold_hook on {sum(sizes)} in {len(sizes)} ({small} small)", own
+    )
     flat.zero_()
     for messages in gathered:
         for slot, message, gradient in zip(slots, messages, gradients, strict=True):

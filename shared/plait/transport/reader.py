@@ -15,6 +15,7 @@ from plait.transport import frames
 from plait.transport.frames import Frame
 from plait.transport.keys import Keys, Stream
 from plait.transport.resp import BULK, ConnectionLostError, RespConnection, bulk, command
+from plait.transport.sealing import MAX_ENTRY_BYTES, Sealer, rejected
 from plait.transport.shards import Shard
 
 _READ_ONE = b"*8" + command(b"XREAD", b"COUNT", b"1", b"BLOCK", b"0", b"STREAMS")[2:] + b"%b" + BULK
@@ -46,17 +47,24 @@ class _Request:
     into: memoryview
 
 
+def _writable(frame: Frame) -> Frame:
+    """Callers make arrays of the data, which must be writable and aligned."""
+    return Frame(frame.head, memoryview(bytearray(frame.data))) if frame.data.readonly else frame
+
+
 class StreamReader:
     """One rank's reads on one channel, for one thread at a time."""
 
     def __init__(self, shards: Sequence[Shard], keys: Keys, channel: str, on_idle: OnIdle) -> None:
         self._shards, self._keys, self._channel, self._on_idle = shards, keys, channel, on_idle
+        self.sealer: Sealer | None = None
         self._connections: dict[int, RespConnection] = {}
         self._cursors: dict[_Name, _Cursor] = {}
         self._requests: deque[_Request] = deque()
         self._unsent: dict[int, list[bytes]] = {}
         self._awaited: Collection[int] = ()
         self._also_due: list[_Cursor] = []
+        self._sealed = memoryview(bytearray())
 
     def _cursor(self, stream: _Name) -> _Cursor:
         writer, reader, lane = stream
@@ -114,7 +122,7 @@ class StreamReader:
             if self._unsent:
                 self.flush()
             try:
-                if connection.read_expected(request.reply, into):
+                if self.sealer is None and connection.read_expected(request.reply, into):
                     connection.reset_backoff()
                     cursor.read += 1
                     break
@@ -173,7 +181,7 @@ class StreamReader:
         while True:
             try:
                 connection.send([read])
-                return self._reply(connection, cursors)
+                return [(s, _writable(frame)) for s, frame in self._reply(connection, cursors)]
             except ConnectionLostError as lost:
                 connection.reopen(lost)
 
@@ -194,13 +202,20 @@ class StreamReader:
             cursor.requested = max(cursor.requested, cursor.read)
         return [(cursor.stream, frame) for cursor, frame in entries]
 
-    @staticmethod
-    def _entry(connection: RespConnection, cursor: _Cursor, number: int) -> Frame:
+    def _entry(self, connection: RespConnection, cursor: _Cursor, number: int) -> Frame:
         writer = cursor.stream.writer
         connection.count(b"*")
         if connection.string() != b"%d-0" % number:
             raise TransportError(f"entry {number} from rank {writer} is missing in Redis")
-        if connection.count(b"*") != 2 or connection.string() != frames.FIELD:
+        is_frame = connection.count(b"*") == 2 and connection.string() == frames.FIELD
+        if self.sealer is not None:
+            if not is_frame or (total := connection.count(b"$")) > MAX_ENTRY_BYTES:
+                raise rejected(self._channel, cursor.stream, number, "it is not a sealed frame")
+            if len(self._sealed) < total:
+                self._sealed = memoryview(bytearray(total))
+            connection.read_into(entry := self._sealed[:total])
+            return self.sealer.open(self._channel, cursor.stream, number, entry)
+        if not is_frame:
             raise TransportError(f"entry {number} from rank {writer} is not a Plait frame")
         total = connection.count(b"$")
         size = frames.data_size(connection.read(min(total, frames.PREFIX_BYTES)), total)

@@ -15,6 +15,7 @@ from typing import Any
 from plait.transport import frames
 from plait.transport.keys import Keys, Stream
 from plait.transport.resp import BULK, Buffer, ConnectionLostError, RespConnection, bulk, command
+from plait.transport.sealing import Sealer
 from plait.transport.shards import KEY_TTL_SECONDS, Backoff, Shard
 
 _MAX_UNACKED = 256
@@ -60,6 +61,7 @@ class StreamWriter:
     ) -> None:
         self.sent = self.bytes_sent = 0
         self.lanes = len(shards)
+        self.sealer: Sealer | None = None
         self._shards, self._keys, self._channel, self._rank = shards, keys, channel, rank
         self._idle = idle
         self._connections: dict[int, RespConnection] = {}
@@ -90,8 +92,15 @@ class StreamWriter:
 
         `keep` releases all but that many of the stream's newest entries, counting this one.
         """
-        size, state = len(preamble) + sum(map(len, data)), self._state(reader, lane)
+        state = self._state(reader, lane)
         state.written += 1
+        if self.sealer is not None:
+            stream = Stream(self._rank, reader, state.lane)
+            preamble, sealed = self.sealer.seal(
+                self._channel, stream, state.written, preamble, *data
+            )
+            data = (sealed,)
+        size = len(preamble) + sum(map(len, data))
         if keep is not None:
             state.released = max(state.released, state.written - keep)
         if state.written == 1:

@@ -1,0 +1,102 @@
+"""Secure sums and ORs as collective calls.
+
+A call has one or more *steps*. Each step masks an array of words and adds it over all ranks. The
+masks depend on the call's number, the step's number and the arguments' type and shape, so none is
+used twice, and those of calls that do not match never cancel.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from plait.collective.all_reduce import (
+    AllReduce,
+    check_out,
+    deliver,
+    dtype_and_shape,
+    working_array,
+)
+from plait.collective.communicator import Communicator
+from plait.collective.reduction import Array, result_dtype
+from plait.secure.session import SessionKeys, Words
+from plait.secure.sums import FloatSums, secure_any, sum_integers
+from plait.transport.values import memory_of
+
+# Words go with the handshake if a rank then reads at most this much. It is more than for a plain
+# sum, since the round trip that it saves counts several times in a call.
+_INLINE_BYTES = 768 << 10
+
+
+class _SomePassedNone(Exception):
+    """The call must start again, with zeros from those ranks, since their masks are needed."""
+
+    def __init__(self, dtype: np.dtype[Any], shape: tuple[int, ...], contributors: int) -> None:
+        self.dtype, self.shape, self.contributors = dtype, shape, contributors
+
+
+class MaskedReduce:
+    """One rank's secure sums, means, ORs (`max` of booleans) and ANDs (`min` of booleans)."""
+
+    def __init__(self, calls: Communicator, keys: SessionKeys) -> None:
+        self._calls, self._keys = calls, keys
+        self._limit = _INLINE_BYTES // (calls.size - 1) if calls.others else math.inf
+        self._in_chunks = AllReduce(calls)
+        self._floats = FloatSums(calls.size)
+        self._what, self._step = "", 0
+        self._head: dict[str, Any] = {}
+
+    def __call__(self, x: Array | None, op: str, out: Array | None) -> Array | None:
+        """Reduce what `all_reduce.prepare` returned."""
+        self._what, self._step = f"secure all_reduce({op})", 0
+        try:
+            if x is not None:
+                return self._reduce(x, op, out, self._calls.size)
+            self._head = {}
+            self._handshake(b"")
+            return None
+        except _SomePassedNone as found:
+            if x is None:
+                x = np.full(found.shape, op == "min", found.dtype)
+                if out is not None:
+                    check_out(out, x.shape, result_dtype(x.dtype, op))
+            return self._reduce(x, op, out, found.contributors)
+
+    def _reduce(self, x: Array, op: str, out: Array | None, contributors: int) -> Array:
+        self._head = {"dtype": x.dtype.str, "shape": x.shape}
+        result = working_array(out, x.shape, result_dtype(x.dtype, op))
+        terms, flat = x.reshape(-1), result.reshape(-1)
+        if op == "max":
+            flat[:] = secure_any(terms, self._add)
+        elif op == "min":
+            flat[:] = ~secure_any(~terms, self._add)
+        elif result.dtype.kind == "f":
+            divisor = contributors if op == "mean" else 1
+            self._floats.sum(terms.astype(result.dtype, copy=False), self._add, flat, divisor)
+        else:
+            flat[:] = sum_integers(terms, self._add)
+        return deliver(result, out)
+
+    def _handshake(self, data: bytes | memoryview) -> list[memoryview]:
+        """Every rank's `data`, once it is known that their arguments match."""
+        posts = self._calls.handshake(self._what, self._head, data)
+        self._step += 1
+        if heads := {rank: head for rank, (head, _) in enumerate(posts) if "dtype" in head}:
+            dtype, shape = dtype_and_shape(heads)
+            if len(heads) < len(posts):
+                raise _SomePassedNone(dtype, shape, len(heads))
+        return [post.data for post in posts]
+
+    def _add(self, words: Words) -> Words:
+        is_inline = words.nbytes <= self._limit
+        if not is_inline and self._step == 0:
+            self._handshake(b"")
+        self._keys.mask(words, self._calls.number, self._step, self._what, self._head)
+        if not is_inline:
+            self._step += 1
+            self._in_chunks(words, "sum", words, None)
+            return words
+        total = np.zeros_like(words)
+        for term in self._handshake(memory_of(words)):
+            total += np.frombuffer(term, words.dtype)
+        return total
