@@ -36,6 +36,7 @@ SAVED_AS = {
     "gzip": gzip.compress(CLEAN.encode()),
     "bzip2": bz2.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode()),
+    "UTF-32": CLEAN.encode("utf-32"),
     "decimal commas": EUROPEAN,
     "thousands points": EUROPEAN.replace("1234,", "1.234,"),
     "thousands spaces": EUROPEAN.replace("1234,", "1\xa0234,"),

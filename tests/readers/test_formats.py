@@ -150,3 +150,15 @@ def test_a_new_format_needs_only_its_entry(read, monkeypatch):
 
     monkeypatch.setitem(FORMATS, "digits", FileFormat(open_digits, (b"DIGITS",)))
     assert read("DIGITS314", names=["d"]) == {"d": [3, 1, 4]}
+
+
+@pytest.mark.parametrize("word", ["µg", "5°", "£5", "Größe", "Åsa", "çà", "José 5€"])
+@pytest.mark.parametrize("rows_above", [0, 50_000])
+def test_a_lone_western_word_is_never_read_as_another_script(read, word, rows_above):
+    content = "n,unit\n" + "1,mg\n" * rows_above + f"2,{word}\n"
+    assert read(content.encode("cp1252"))["unit"][-1] == word
+
+
+def test_content_overrides_a_files_name_and_a_byte_order_mark_the_option(read):
+    assert read("a\né\n", "plain.csv.gz") == {"a": ["é"]}
+    assert read("a\né\n".encode("utf-8-sig"), encoding="cp1251") == {"a": ["é"]}

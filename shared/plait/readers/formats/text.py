@@ -1,53 +1,87 @@
-"""From a file's bytes to UTF-8 in which every line ends with one line feed."""
+"""Turning a file's bytes into UTF-8 in which every line ends with one line feed."""
 
-import bz2
-import codecs
-import gzip
-import lzma
+import os
 import re
-import zlib
 from collections.abc import Iterator
-from io import BufferedIOBase, BytesIO
+from io import BytesIO
 from pathlib import Path
+
+import chardet
+from xopen import xopen
 
 from plait.errors import DataError
 from plait.readers.limits import MAX_LINE_BYTES, MAX_TEXT_BYTES
 
 _BLOCK_BYTES = 1 << 20
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
+# A table has too few words to tell code pages apart, so no other is ever guessed.
+_ENCODINGS = (*_MARKED, "ascii", "utf-8", "utf-16-le", "utf-16-be", "cp1252")
+# Whole words of high bytes, a UTF-8 accent, or a byte that Windows-1252 does not have.
+_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|\xc3[\xa0-\xbf]|[\x81\x8d\x8f\x90\x9d]")
 _NOT_TEXT = {
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a spreadsheet or a zip archive",
-    (b"\x28\xb5\x2f\xfd",): "compressed with Zstandard",
     (b"PAR1", b"\x93NUMPY"): "a Parquet or NumPy file, compressed or with the wrong `format`",
 }
 
 
 def read_text(path: Path, encoding: str | None, where: str) -> tuple[bytes, str]:
-    """A file's text, unpacked if need be, and the encoding that it had."""
-    data = _read_bytes(path, where)
+    """A file's text and the encoding that it had. A byte-order mark overrides `encoding`."""
+    data = _decompress(path, where)
     for starts, what in _NOT_TEXT.items():
         if data.startswith(starts):
             raise DataError(f"{where}: this is {what}; save it as CSV or plain Parquet")
-    marked = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
-    encoding = marked or encoding or _detect_encoding(data, where)
+    size = 4096 if encoding or data.isascii() else len(data) + 1  # An accent may come late.
+    found = chardet.detect(data, max_bytes=size, include_encodings=_ENCODINGS, compat_names=False)
+    if not encoding or found["encoding"] in _MARKED:
+        encoding = (found["encoding"] or "utf-8").removesuffix("-sig").replace("ascii", "utf-8")
+        if encoding == "cp1252" and (foreign := _NOT_WESTERN.search(data)):
+            raise DataError(
+                f"{where}, line {line_at(data, foreign.start())}: the file is neither UTF-8 nor "
+                "Latin-1 throughout; set `encoding`"
+            )
+    is_binary = len(re.findall(rb"[\x01-\x08\x0e-\x19]", data[:4096])) > 8
+    if is_binary and not re.match(r"utf.?(16|32)", encoding, re.IGNORECASE):
+        raise DataError(f"{where}: not a text file; Plait reads CSV, Parquet, .npy and LIBSVM")
     if encoding != "utf-8" or not data.isascii():
         try:
             data = data.decode(encoding).removeprefix("\ufeff").encode()
         except UnicodeError as error:
             line = line_at(data, getattr(error, "start", 0))
             raise DataError(f"{where}, line {line}: not {encoding}; set `encoding`") from None
-    if len(re.findall(rb"[\x01-\x08\x0e-\x19]", data[:4096])) > 8:
-        raise DataError(f"{where}: not a text file; Plait reads CSV, Parquet, .npy and LIBSVM")
     if b"\r" in data:
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     data = data.replace(b"\0", b"").removesuffix(b"\x1a")
     return (data if data.endswith(b"\n") else data + b"\n"), encoding
+
+
+def _decompress(path: Path, where: str) -> bytes:
+    """Limits are checked block by block, so a small archive of endless bytes is refused early."""
+    text = BytesIO()  # It grows in place, where joining pieces would hold the file twice.
+    line_bytes, stored = 0, path.stat().st_size
+    # A file opened by its descriptor has no name, so xopen goes by its content.
+    with os.fdopen(os.open(path, os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0) as file:
+        while True:
+            try:
+                piece = file.read(_BLOCK_BYTES)
+            except Exception as error:  # Each kind of compression has its own errors.
+                reason = getattr(error, "strerror", None)
+                reason = reason or "the compressed file is damaged or cut short"
+                raise DataError(f"{where}: {reason}") from None
+            if not piece:
+                return text.getvalue()
+            if max(text.tell() + len(piece), stored) > MAX_TEXT_BYTES:
+                raise DataError(
+                    f"{where}: a text file may hold {MAX_TEXT_BYTES >> 30} GiB at most; "
+                    "split it into a folder of files, or use Parquet"
+                )
+            ends = [at for at in (piece.find(b"\n"), piece.find(b"\r")) if at >= 0]
+            line_bytes += min(ends, default=len(piece))
+            if line_bytes > MAX_LINE_BYTES:
+                line, limit = line_at(text.getvalue(), text.tell()), MAX_LINE_BYTES >> 20
+                raise DataError(f"{where}, line {line}: longer than the limit of {limit} MiB")
+            if ends:
+                line_bytes = len(piece) - 1 - max(piece.rfind(b"\n"), piece.rfind(b"\r"))
+            text.write(piece)
 
 
 def line_at(data: bytes, offset: int) -> int:
@@ -82,63 +116,3 @@ def blocks(data: bytes) -> Iterator[tuple[int, bytes]]:
         stop = data.find(b"\n", start + _BLOCK_BYTES) + 1 or len(data)
         yield start, data[start:stop]
         start = stop
-
-
-def _open(path: Path) -> BufferedIOBase:
-    with path.open("rb") as file:
-        head = file.read(10)
-    if head.startswith(b"\x1f\x8b"):
-        return gzip.open(path)
-    if head.startswith(b"BZh") and head[4:] == b"1AY&SY":
-        return bz2.open(path)
-    return lzma.open(path) if head.startswith(b"\xfd7zXZ\0") else path.open("rb")
-
-
-def _read_bytes(path: Path, where: str) -> bytes:
-    """Limits are checked block by block, so a small archive of endless bytes is refused early."""
-    text = BytesIO()  # It grows in place, where joining pieces would hold the file twice.
-    size = unbroken = 0
-    try:
-        with _open(path) as file:
-            while piece := file.read(_BLOCK_BYTES):
-                size += len(piece)
-                if max(size, path.stat().st_size) > MAX_TEXT_BYTES:
-                    raise DataError(
-                        f"{where}: a text file may hold {MAX_TEXT_BYTES >> 30} GiB at most; "
-                        "split it into a folder of files, or use Parquet"
-                    )
-                ends = [at for at in (piece.find(b"\n"), piece.find(b"\r")) if at >= 0]
-                unbroken += min(ends, default=len(piece))
-                if unbroken > MAX_LINE_BYTES:
-                    line = text.getvalue().count(b"\n") + 1
-                    raise DataError(
-                        f"{where}, line {line}: longer than the limit of {MAX_LINE_BYTES >> 20} MiB"
-                    )
-                if ends:
-                    unbroken = len(piece) - 1 - max(piece.rfind(b"\n"), piece.rfind(b"\r"))
-                text.write(piece)
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        reason = getattr(error, "strerror", None) or "the compressed file is damaged or cut short"
-        raise DataError(f"{where}: {reason}") from None
-    return text.getvalue()
-
-
-def _detect_encoding(data: bytes, where: str) -> str:
-    head = data[:4096]
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if abs(even - odd) > len(head) // 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    try:
-        if not data.isascii():
-            data.decode()
-    except UnicodeDecodeError:
-        # Western text has an accent here and there. Whole words of high bytes are another script,
-        # and a UTF-8 accent among them means that the file mixes two encodings.
-        foreign = re.search(rb"[\x80-\xff]{4}|\xc3[\xa0-\xbf]|[\x81\x8d\x8f\x90\x9d]", data)
-        if foreign and b"\0" not in head:
-            raise DataError(
-                f"{where}, line {line_at(data, foreign.start())}: the file is neither UTF-8 nor "
-                "Latin-1 throughout; set `encoding`"
-            ) from None
-        return "latin-1" if foreign else "cp1252"
-    return "utf-8"
