@@ -18,6 +18,19 @@ export async function call(path, method = "GET") {
 
 export const get = async (path) => (await call(path)).json();
 
+// The document, or null if it has more than `limit` bytes. A proxy may hide the length, so count.
+export async function getUpTo(path, limit) {
+  const reader = (await call(path)).body.getReader();
+  const chunks = [];
+  for (let size = 0; size <= limit; size += chunks.at(-1).length) {
+    const { done, value } = await reader.read();
+    if (done) return JSON.parse(await new Blob(chunks).text());
+    chunks.push(value);
+  }
+  await reader.cancel();
+  return null;
+}
+
 // Appends to `items` what a list has beyond them. An item's id serves as the cursor.
 export async function list(path, items = []) {
   let cursor = items.at(-1)?.id;

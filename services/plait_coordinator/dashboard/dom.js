@@ -26,8 +26,13 @@ export const notice = (tone, ...children) => html("div", { class: `notice ${tone
 export const link = (kind, name, text = name) =>
   html("a", { href: `#/${kind}/${encodeURIComponent(name)}` }, text);
 
-export const json = (summary, value) =>
-  html("details", {}, html("summary", {}, summary), html("pre", {}, JSON.stringify(value, null, 1)));
+const JSON_CHARACTERS = 100_000;
+
+export function json(summary, value) {
+  const text = JSON.stringify(value, null, 1);
+  const rest = text.length > JSON_CHARACTERS && "\n… (too long to show in full)";
+  return html("details", {}, html("summary", {}, summary), html("pre", {}, text.slice(0, JSON_CHARACTERS), rest));
+}
 
 export function facts(pairs) {
   const shown = Object.entries(pairs).filter(([, value]) => value != null);

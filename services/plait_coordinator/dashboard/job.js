@@ -1,11 +1,12 @@
 // One job's page.
 
-import { call, download, get, list } from "./api.js";
+import { call, download, get, getUpTo, list } from "./api.js";
 import { curve, forest, rectangles, timeline } from "./charts.js";
 import { badge, facts, html, json, link, notice, section, table } from "./dom.js";
 import { bytes, clock, date, number, runTime } from "./format.js";
 
 const LOG_LINES = 500;
+const RESULT_BYTES = 8 << 20;
 
 function heading(job, route) {
   const cancel = () => confirm("Cancel this job?") && call(`${route}/cancel`, "POST");
@@ -34,6 +35,9 @@ function overview(job) {
 }
 
 function outcome(result) {
+  if (result === null) {
+    return section("Result", notice("queued", `The result is over ${bytes(RESULT_BYTES)}, which is too large to show. Download result.json below, and read its warnings.`));
+  }
   const isRegression = Array.isArray(result.terms) && result.terms.every((term) => term?.term);
   const numbers = Object.entries(result).filter(([name, value]) =>
     typeof value === "number" && !(name === "event" && result.encoding?.label) && (!isRegression || ["n", "deviance", "aic"].includes(name)));
@@ -41,7 +45,7 @@ function outcome(result) {
     result.event != null && result.encoding?.label && facts({ Event: `${result.encoding.label.name} = ${result.event}` }),
     isRegression && forest(result),
     Array.isArray(result.warnings) && result.warnings.map((warning) => notice("warning", warning)),
-    facts(Object.fromEntries(numbers.map(([name, value]) => [name, number(value, 6)]))),
+    facts(Object.fromEntries(numbers.slice(0, 100).map(([name, value]) => [name, number(value, 6)]))),
     json("The result document", result),
   );
 }
@@ -66,24 +70,23 @@ function partitions(matrix) {
 export function jobPage(id) {
   const route = `jobs/${encodeURIComponent(id)}`;
   const [events, logs] = [[], []];
-  let finalPage = null;
-  return async () => {
-    if (finalPage) return finalPage();
+  return async (stopRefreshing) => {
     const job = await get(route);
     const [manifest, curves, artifacts, matrices, result] = await Promise.all([
       get(`${route}/manifest`),
       list(`${route}/curves`),
       list(`${route}/artifacts`),
       list(`${route}/matrices`),
-      job.state === "succeeded" && get(`${route}/result`),
+      job.state === "succeeded" && getUpTo(`${route}/result`, RESULT_BYTES),
       list(`${route}/events`, events),
       list(`${route}/logs`, logs),
     ]);
     logs.splice(0, logs.length - LOG_LINES);
-    const page = () => [
+    if (job.ended_at) stopRefreshing();
+    return [
       heading(job, route),
       overview(job),
-      result && outcome(result),
+      result !== false && outcome(result),
       curves.length > 0 && section("Metrics", html("div", { class: "curves" }, curves.map(curve))),
       section("Attempts",
         manifest.attempts.length > 0 && timeline(job, manifest.attempts, events),
@@ -103,7 +106,5 @@ export function jobPage(id) {
       downloads(route, job, artifacts),
       section(null, json("The job as it was submitted", job.spec)),
     ];
-    if (job.ended_at) finalPage = page;
-    return page();
   };
 }

@@ -44,9 +44,10 @@ async function show() {
   }
   const page = pageOf(kind, name);
   main.replaceChildren();
-  while (thisVisit === visit) {
+  let isFinal = false;
+  while (thisVisit === visit && !isFinal) {
     try {
-      const elements = document.hidden && main.children.length ? null : await page();
+      const elements = document.hidden && main.children.length ? null : await page(() => (isFinal = true));
       if (thisVisit !== visit) return;
       if (elements) update(main, elements);
       complain(null);
