@@ -154,3 +154,19 @@ def test_a_users_algorithm_predicts_from_its_encoding_and_artifacts():
 def test_a_model_that_cannot_be_used_says_why(content, message):
     with pytest.raises(InputError, match=message):
         load_model({"model.json": content})
+
+
+def test_a_glm_predicts_without_parsing_its_covariance_and_still_has_it():
+    artifacts = run(glm, {"formula": "y ~ x"}, parts=[{"x": [1, 2, 3], "y": [2, 4, 7]}]).artifacts
+    saved = artifacts["model.json"]
+    assert load_model(artifacts).result == json.loads(saved)["result"]
+    spoiled = load_model({"model.json": saved.replace(b'"covariance":[[', b'"covariance":[[?')})
+    assert predict(spoiled, [{"x": 2}])["predictions"] == [pytest.approx(13 / 3)]
+    with pytest.raises(InputError, match="damaged"):
+        _ = spoiled.result
+
+
+def test_keys_that_the_model_does_not_use_make_no_columns():
+    artifacts = run(glm, {"formula": "y ~ x"}, parts=[{"x": [1, 2, 3], "y": [2, 4, 7]}]).artifacts
+    rows = [{f"{n}-{k}": 0 for k in range(10)} | {"X": 2} for n in range(10_000)]
+    assert predict(load_model(artifacts), rows)["predictions"] == pytest.approx([13 / 3] * 10_000)

@@ -4,15 +4,20 @@ import secrets
 import time
 from collections import Counter
 from dataclasses import replace
+from typing import Any
+
+from fastapi.concurrency import run_in_threadpool
 
 from plait.api.operands import files_named
+from plait.api.schemas import Dataset
 from plait.errors import InputError
 from plait.spec.job import MAX_TASKS, DatasetSpec, JobSpec
 from plait.spec.strict import suggest
 from plait_coordinator.coordinator import Coordinator
+from plait_coordinator.dataset_warnings import registered_rows, repeated_parts
 from plait_coordinator.inputs import pin_input
 from plait_coordinator.lifecycle.state import Checkpoint, JobState, TaskState
-from plait_coordinator.params import faults_of
+from plait_coordinator.params import check_params
 from plait_coordinator.roster import Roster
 from plait_coordinator.store import Store
 from plait_coordinator.store.blobs import checkpoint_name
@@ -24,17 +29,26 @@ def known_sites(coordinator: Coordinator) -> list[str]:
     return sorted({*coordinator.roster.sites, *coordinator.store.tokens.sites()})
 
 
-def submit(coordinator: Coordinator, spec: JobSpec, caller: str, key: str | None) -> str:
-    """Queue a job and give its id, or raise an `InputError` that says why it could never run."""
+async def prepare(coordinator: Coordinator, spec: JobSpec, caller: str) -> Submission:
+    """The job, ready to be queued, or an `InputError` that says why it could never run."""
     store, roster = coordinator.store, coordinator.roster
-    dataset = _look_up(store, spec.dataset) if isinstance(spec.dataset, str) else spec.dataset
+    dataset, rows = spec.dataset, {}
+    if isinstance(dataset, str):
+        registered = _look_up(store, dataset)
+        dataset, rows = DatasetSpec.model_validate(registered.spec), registered_rows(registered)
     if dataset is not None:
         dataset = _fix_shares(dataset, roster, known_sites(coordinator))
-    _check_algorithm(spec, dataset.sites if dataset else [], roster)
-    submission = Submission(_new_id(), spec, dataset, caller, time.time())
+    schemas = _params_schemas(spec.algorithm, dataset.sites if dataset else [], roster)
+    await run_in_threadpool(check_params, spec.algorithm, schemas, spec.params)
+    return Submission(_new_id(), spec, dataset, caller, time.time(), registered_rows=rows)
+
+
+def submit(coordinator: Coordinator, submission: Submission, key: str | None) -> str:
+    """Queue a job and give its id."""
+    store = coordinator.store
     with store.transaction():
         coordinator.dispatcher.add(submission, _first_state(submission), key)
-        for name in files_named(spec.params):
+        for name in dict.fromkeys(files_named(submission.spec.params)):
             pin_input(store, submission.id, name, None)
     return submission.id
 
@@ -73,15 +87,16 @@ def _new_id() -> str:
 
 def _first_state(submission: Submission) -> JobState:
     spec = submission.spec
-    tasks = [TaskState(part.site, part.path) for part in submission.parts()]
+    tasks = [TaskState(part.site, part.path) for part, _ in submission.shares]
     tasks += [TaskState()] * (spec.tasks or 0)
-    return JobState(tuple(tasks), spec.max_failures, spec.stall_seconds)
+    warnings = tuple(repeated_parts(submission))
+    return JobState(tuple(tasks), spec.max_failures, spec.stall_seconds, warnings=warnings)
 
 
-def _look_up(store: Store, name: str) -> DatasetSpec:
+def _look_up(store: Store, name: str) -> Dataset:
     if name not in (known := store.datasets.names()) or not (found := store.datasets.get(name)):
         raise InputError(f"unknown dataset {name!r}; {suggest(name, known)}")
-    return DatasetSpec.model_validate(found.spec)
+    return found
 
 
 def _fix_shares(dataset: DatasetSpec, roster: Roster, known: list[str]) -> DatasetSpec:
@@ -106,9 +121,10 @@ def _fix_shares(dataset: DatasetSpec, roster: Roster, known: list[str]) -> Datas
     return dataset.model_copy(update={"parts": parts})
 
 
-def _check_algorithm(spec: JobSpec, sites: list[str], roster: Roster) -> None:
-    name, installed = spec.algorithm, roster.algorithms()
-    sites = [site for site in sites if site in roster.sites]  # The others have yet to say.
+def _params_schemas(name: str, sites: list[str], roster: Roster) -> list[dict[str, Any]]:
+    """Check that the sites have the algorithm, and give the schema of each version they have."""
+    installed, registered = roster.algorithms(), set(roster.sites)
+    sites = [site for site in sites if site in registered]  # The others have yet to say.
     if not roster.sites:
         raise InputError("no worker has registered yet; start a site's worker, then try again")
     if not (versions := [info for info in installed if info.name == name]):
@@ -117,10 +133,4 @@ def _check_algorithm(spec: JobSpec, sites: list[str], roster: Roster) -> None:
     for site in sites:
         if not any(site in info.sites for info in versions):
             raise InputError(f"the algorithm {name!r} is not installed at site {site!r}")
-    faults = [
-        faults_of(name, info.params, spec.params)
-        for info in versions
-        if not sites or set(sites) & set(info.sites)
-    ]
-    if all(faults):
-        raise InputError("; ".join(faults[-1]))
+    return [info.params for info in versions if not sites or set(sites) & set(info.sites)]

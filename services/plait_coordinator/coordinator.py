@@ -9,7 +9,8 @@ from functools import partial
 
 from plait_coordinator.changes import WORKERS, Changes
 from plait_coordinator.dispatcher import Dispatcher
-from plait_coordinator.lifecycle.events import Ticked, Woke, WorkerGone
+from plait_coordinator.lifecycle.events import Ticked, WorkerGone
+from plait_coordinator.predictor import Predictor
 from plait_coordinator.redis_watch import RedisWatch
 from plait_coordinator.retention import remove_old_jobs
 from plait_coordinator.roster import Roster
@@ -29,7 +30,8 @@ class Coordinator:
         self.admin_token = admin_token(settings.state, settings.admin_token)
         self.store = Store(settings.state, settings.database_url)
         self.changes = Changes()
-        self.redis = RedisWatch(settings, lambda: self.dispatcher.live.values())
+        self.predictor = Predictor()
+        self.redis = RedisWatch(settings, lambda: self.dispatcher.running.values())
         self.roster = Roster(self.store.workers, settings.lease)
         self.dispatcher: Dispatcher = Dispatcher(self.store, self.roster, self.redis, self.changes)
 
@@ -45,6 +47,7 @@ class Coordinator:
             for loop in loops:
                 loop.cancel()
             await asyncio.wait(loops)
+            await self.predictor.close()
             self.store.close()
 
     def workers_changed(self) -> None:
@@ -67,16 +70,17 @@ class Coordinator:
         if abs(time.time() - before - _TICK_SECONDS) > self.settings.lease / 2:
             # This process was frozen or starved, or the clock was set.
             self.roster.renew_all()
-            self.dispatcher.tell_all(Woke())
+            self.dispatcher.wake()
         for worker in self.roster.expired():
-            self.dispatcher.tell_all(WorkerGone(worker, left=False))
+            self.dispatcher.tell_running(WorkerGone(worker, left=False))
             self.roster.members[worker].state = "lost"
             log.warning("worker %s is lost: its lease ran out", worker)
-        self.dispatcher.tell_all(Ticked())
+        self.dispatcher.tell_running(Ticked())
         self.dispatcher.schedule()
         self.roster.forget_the_long_lost()
 
     async def _watch(self) -> None:
         await self.redis.visit()
+        self.store.folder.restore_reserves()
         self.dispatcher.schedule()
         await self.redis.rest()

@@ -6,19 +6,22 @@ has committed, so no worker or user ever hears of something that a crash could t
 
 import json
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from plait.api.schemas import Awaited, Failure
-from plait.api.work import TaskId
+from plait.api.work import Start, TaskId
 from plait_coordinator.changes import Changes
+from plait_coordinator.dataset_warnings import PartReports
 from plait_coordinator.lifecycle import events
 from plait_coordinator.lifecycle.rules import advance
 from plait_coordinator.lifecycle.state import JobState
 from plait_coordinator.metrics import Metrics
-from plait_coordinator.placement import Demand, place
+from plait_coordinator.placement import Demand, Planner
 from plait_coordinator.redis_watch import RedisWatch
 from plait_coordinator.roster import Roster
 from plait_coordinator.store import Store
@@ -43,11 +46,15 @@ class Dispatcher:
         self.metrics = Metrics()
         self.live = {job.id: job for job in store.jobs.live()}
         self.waiting: dict[str, list[Awaited]] = {}
-        self.tell_all(events.Woke())
+        self.running = {id: job for id, job in self.live.items() if job.state.state == "running"}
+        self._reports: dict[str, PartReports] = {}
+        self._new: list[str] = []
+        self._planner, self._plan_expires = Planner([]), math.inf
+        self._planned_for: object = None
+        self.wake()
         # The last coordinator may have died between ending an attempt and clearing up after it.
-        for job in store.jobs.newest(_RECENT_JOBS, None, None):
-            if job.state.ended:
-                redis.clear(job.id, None)
+        for job in store.jobs.last_ended(_RECENT_JOBS):
+            redis.clear(job, None)
 
     def get(self, job: str) -> StoredJob | None:
         return self.live.get(job) or self._store.jobs.get(job)
@@ -68,8 +75,7 @@ class Dispatcher:
         state, commands = advance(job.state, event, now, self._roster.lease)
         changed = job._replace(state=state)
         if not commands and (isinstance(event, _FLEETING) or state == job.state):
-            self.metrics.count(job.state, state)
-            self.live[job_id] = changed
+            self._remember(changed)
             return
         with self._store.transaction():
             self._store.jobs.save(job_id, state)
@@ -82,33 +88,54 @@ class Dispatcher:
                 self._settle_dataset(changed)
             self._store.database.after_commit(partial(self._publish, changed, commands))
 
-    def tell_all(self, event: events.Event) -> None:
-        for job in list(self.live):
+    def start_task(self, task: TaskId, start: Start) -> None:
+        """Record what a live task found in its part, and warn of mistakes that it shows."""
+        if task.job not in self._reports:
+            self._reports[task.job] = PartReports(self.live[task.job].submission)
+        for warning in self._reports[task.job].add(task.rank, start):
+            self.tell(task.job, events.Warned(warning))
+        self.tell(task.job, events.Started(task.attempt, task.rank, start))
+
+    def tell_running(self, event: events.Event) -> None:
+        for job in list(self.running):
             self.tell(job, event)
 
+    def wake(self) -> None:
+        """Restart every job's timers, after the coordinator itself was away."""
+        for job in list(self.live):
+            self.tell(job, events.Woke())
+
     def schedule(self) -> None:
-        """Start each waiting job that can start."""
-        self.waiting, ready, now = {}, [], time.time()
-        for job in self.live.values():
-            if not job.state.needs_workers:
-                continue
+        """Start each waiting job that can start.
+
+        The whole queue is planned again only if the workers, Redis or a job in it have changed.
+        Otherwise only the new jobs are placed, with the slots that the last plan left.
+        """
+        if len(self.live) == len(self.running):
+            return
+        offers, now = self._roster.offers(self.busy()), time.time()
+        if (offers, self._redis.problem) != self._planned_for or now >= self._plan_expires:
+            self._planner, self._plan_expires = Planner(offers), math.inf
+            self.waiting, self._new = {}, list(self.live)
+        # If the database fails below, the next call must begin again.
+        self._planned_for, jobs, self._new = None, self._new, []
+        for job in [self.live[id] for id in jobs if self.live[id].state.needs_workers]:
             if self._redis.problem:
                 self.waiting[job.id] = [Awaited(reason=f"Redis is away: {self._redis.problem}")]
             elif now < job.state.not_before:
                 reason = f"pausing before the next attempt: {job.state.attempts[-1].ending}"
                 self.waiting[job.id] = [Awaited(reason=reason)]
-            else:
-                ready.append(job)
-        if not ready:
-            return
-        answers = place([_demand(job) for job in ready], self._roster.offers(self.busy()))
-        for job, answer in zip(ready, answers, strict=True):
-            if isinstance(answer, list):
+                self._plan_expires = min(self._plan_expires, job.state.not_before)
+            elif isinstance(answer := self._planner.place(_demand(job)), list):
                 self.waiting[job.id] = answer
-                continue
-            for warning in self._redis.warnings:
-                self.tell(job.id, events.Warned(warning))
-            self.tell(job.id, answer)
+            else:
+                for warning in self._redis.warnings:
+                    self.tell(job.id, events.Warned(warning))
+                self.tell(job.id, answer)
+        if jobs:
+            busy = self.busy()
+            offers = [replace(offer, busy=busy[offer.worker]) for offer in offers]
+        self._planned_for = offers, self._redis.problem
 
     def busy(self) -> Counter[str]:
         """How many tasks each worker holds."""
@@ -118,17 +145,27 @@ class Dispatcher:
         return [task for holder, task in self._held() if holder == worker]
 
     def _held(self) -> Iterator[tuple[str, TaskId]]:
-        for job in self.live.values():
+        for job in self.running.values():
             for rank, task in enumerate(job.state.tasks):
                 if task.live and task.worker is not None:
                     yield task.worker, TaskId(job.id, job.state.attempt, rank)
 
-    def _publish(self, job: StoredJob, commands: list[events.Command]) -> None:
-        self.metrics.count(self.live.get(job.id, job).state, job.state)
+    def _remember(self, job: StoredJob) -> None:
+        if (old := self.live.get(job.id)) is None:
+            self._new.append(job.id)
+        else:
+            self.metrics.count(old.state, job.state)
+            if old.state.needs_workers or job.state.state != "running":
+                self._planned_for = None
+        self.live[job.id] = self.running[job.id] = job
+        if job.state.state != "running":
+            del self.running[job.id]
+            self._reports.pop(job.id, None)
         if job.state.ended:
             del self.live[job.id]
-        else:
-            self.live[job.id] = job
+
+    def _publish(self, job: StoredJob, commands: list[events.Command]) -> None:
+        self._remember(job)
         for command in commands:
             if isinstance(command, events.ClearGroup):
                 self._redis.clear(job.id, command.attempt)

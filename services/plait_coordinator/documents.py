@@ -83,15 +83,15 @@ def manifest(coordinator: Coordinator, job: StoredJob) -> Manifest:
     )
 
 
-def assignment(coordinator: Coordinator, task: TaskId) -> Assignment:
-    _, submission, state = coordinator.dispatcher.live[task.job]
+def assignment(coordinator: Coordinator, job: StoredJob, task: TaskId) -> Assignment:
+    _, submission, state = job
     spec, dataset = submission.spec, submission.dataset
     return Assignment(
         task=task,
         size=len(state.tasks),
         algorithm=spec.algorithm,
         params=spec.params,
-        part=submission.parts()[task.rank] if dataset else None,
+        part=submission.part(task.rank),
         axis=dataset.axis if dataset else "rows",
         seed=spec.seed,
         threads=spec.threads,
@@ -99,6 +99,7 @@ def assignment(coordinator: Coordinator, task: TaskId) -> Assignment:
         checkpoint_step=state.checkpoint.step if state.checkpoint else None,
         submitted_by=submission.submitted_by,
         redis_url=coordinator.redis.url_for(task),
+        count_rows=bool(submission.registered_rows),
     )
 
 

@@ -1,13 +1,10 @@
 """The files that a job reads from the coordinator: uploads, and other jobs' artifacts."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
-
 from plait.errors import InputError
 from plait.spec.job import JobSpec
-from plait.spec.strict import suggest
+from plait.spec.strict import json_levels, suggest
 from plait_coordinator.store import Store
-from plait_coordinator.store.blobs import UPLOADS
+from plait_coordinator.store.blobs import UPLOADS, Kind
 from plait_coordinator.store.folder import Blob
 
 
@@ -20,29 +17,22 @@ def pin_input(store: Store, job: str, name: str, source: str | None) -> Blob:
     if pinned := store.blobs.get(job, "input", f"{owner}/{name}"):
         return pinned
     if source is None:
-        found, place = store.blobs.named(UPLOADS, "file"), "no file has been uploaded as"
+        place = "no file has been uploaded as"
     elif (other := store.jobs.get(source)) is None:
         raise InputError(f"there is no job {source!r} to read {name!r} from")
     elif other.state.state != "succeeded":
         raise InputError(f"job {source} has not succeeded: its state is {other.state.state}")
     else:
-        found, place = store.blobs.named(source, "artifact"), f"job {source} has no artifact"
-    if name not in found:
-        raise InputError(f"{place} {name!r}; {suggest(name, found)}")
-    store.blobs.put(job, "input", f"{owner}/{name}", found[name])
-    return found[name]
+        place = f"job {source} has no artifact"
+    kind: Kind = "artifact" if source else "file"
+    if (blob := store.blobs.get(owner, kind, name)) is None:
+        raise InputError(f"{place} {name!r}; {suggest(name, store.blobs.named(owner, kind))}")
+    store.blobs.put(job, "input", f"{owner}/{name}", blob)
+    return blob
 
 
 def check_named(spec: JobSpec, name: str, source: str | None) -> None:
     """Refuse a task an input that its job does not name, which would open every other job to it."""
-    if (source or name) not in _texts(spec.params):
+    if not any((source or name) in level for level in json_levels(spec.params)):
         what = f"job {source!r}" if source else f"the file {name!r}"
         raise InputError(f"a task reads only what its job's params name, and not {what}")
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping | list):
-        for child in value.values() if isinstance(value, Mapping) else value:
-            yield from _texts(child)

@@ -37,10 +37,13 @@ class Metrics:
         if after.ended and not before.ended:
             self._ended.labels(after.state).inc()
         self._recoveries.inc((before.state, after.state) == ("running", "recovering"))
+        if after.tasks is before.tasks:
+            return
         self._bytes.inc(max(after.bytes_sent - before.bytes_sent, 0))
         for old, new in zip(before.tasks, after.tasks, strict=True):
-            added = new.progress.collective_seconds - old.progress.collective_seconds
-            self._seconds.inc(max(added, 0))
+            if new is not old:
+                added = new.progress.collective_seconds - old.progress.collective_seconds
+                self._seconds.inc(max(added, 0))
 
     def render(self, live: Iterable[JobState], workers: Iterable[Worker]) -> bytes:
         jobs, states = list(live), [worker.state for worker in workers]

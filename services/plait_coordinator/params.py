@@ -1,34 +1,57 @@
-"""Checks a job's params against the JSON Schema that a worker registered for its algorithm."""
+"""Checks a job's params against the JSON Schemas that workers registered for its algorithm.
 
+A site wrote each schema, so a check may take any time or raise any error. It is then abandoned,
+which is safe because every task checks its params again.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import islice
 from typing import Any
 
-from jsonschema import Draft202012Validator
+from jsonschema import Draft202012Validator, validators
 from jsonschema.exceptions import ValidationError, best_match
+from pydantic_core import SchemaValidator, core_schema
 from referencing import Registry
 
-from plait.spec.strict import suggest
+from plait.errors import InputError
+from plait.spec.strict import shorten, suggest
+
+_MAX_FAULTS = 10
+_MAX_CPU_SECONDS = 2.0
+
+Errors = Iterator[ValidationError]
 
 
-def faults_of(algorithm: str, schema: dict[str, Any], params: dict[str, Any]) -> list[str]:
-    try:
-        return _faults(algorithm, schema, params)
-    except Exception:
-        # A site wrote the schema, which may be anything. Each task checks its params too.
-        return []
+def check_params(algorithm: str, schemas: list[dict[str, Any]], params: dict[str, Any]) -> None:
+    """Raise an `InputError` if every schema rejects `params`. Call it off the event loop."""
+    deadline = time.thread_time() + _MAX_CPU_SECONDS
+    keywords = {name: partial(_run_until, deadline, check) for name, check in _KEYWORDS.items()}
+    validator = validators.extend(Draft202012Validator, keywords)  # type: ignore[no-untyped-call]
+    for schema in schemas:
+        faults: list[str] = []
+        with suppress(Exception):
+            faults += _unknown_names(algorithm, schema, params)
+            # With a registry of its own, the validator never fetches a `$ref` from the network.
+            errors = () if faults else validator(schema, registry=Registry()).iter_errors(params)
+            for error in islice(errors, _MAX_FAULTS):
+                faults.append(_explain(error))
+        if not faults or (time.thread_time() > deadline and schema is not schemas[-1]):
+            return
+    raise InputError("; ".join(faults))
 
 
-def _faults(algorithm: str, schema: dict[str, Any], params: dict[str, Any]) -> list[str]:
+def _unknown_names(algorithm: str, schema: dict[str, Any], params: dict[str, Any]) -> list[str]:
     # A model that says nothing of other fields would ignore them, and so hide a misspelling.
-    if not schema.get("additionalProperties") and "$ref" not in schema:
-        known = schema.get("properties", {})
-        if unknown := [name for name in params if name not in known]:
-            return [
-                f"params: {algorithm} has no parameter {name!r}; {suggest(name, known)}"
-                for name in unknown
-            ]
-    # With a registry of its own, the validator never fetches a `$ref` from the network.
-    errors = Draft202012Validator(schema, registry=Registry()).iter_errors(params)
-    return [_explain(error) for error, _ in zip(errors, range(10), strict=False)]
+    if schema.get("additionalProperties") or "$ref" in schema:
+        return []
+    known = schema.get("properties", {})
+    return [
+        f"params: {algorithm} has no parameter {shorten(repr(name))}; {suggest(name, known)}"
+        for name in islice((name for name in params if name not in known), _MAX_FAULTS)
+    ]
 
 
 def _explain(error: ValidationError) -> str:
@@ -36,5 +59,33 @@ def _explain(error: ValidationError) -> str:
     choices = [cause for cause in error.context or () if cause.validator_value != "null"]
     error = best_match(choices) or error
     place = ".".join(["params", *map(str, error.absolute_path)])
-    message = error.message if len(error.message) <= 300 else f"...{error.message[-200:]}"
-    return f"{place}: {message}"
+    return f"{shorten(place)}: {shorten(error.message)}"
+
+
+def _run_until(deadline: float, check: Callable[..., Errors], *arguments: Any) -> Errors:
+    """Check one keyword, unless time is up or the check could not be interrupted."""
+    # `patternProperties` is matched with `re`, which can take exponential time and holds the GIL.
+    if time.thread_time() > deadline or "patternProperties" in arguments[-1]:
+        raise TimeoutError
+    return check(*arguments)
+
+
+def _any_of(validator: Any, branches: list[Any], instance: Any, _: Any) -> Errors:
+    """The standard `anyOf` keeps every error of every branch. This keeps the first of each."""
+    causes = []
+    for number, branch in enumerate(branches):
+        if (cause := next(validator.descend(instance, branch, schema_path=number), None)) is None:
+            return
+        causes.append(cause)
+    yield ValidationError(f"{instance!r} has none of the allowed forms", context=causes)
+
+
+def _pattern(_: Any, pattern: str, instance: Any, __: Any) -> Errors:
+    """Match as the task will, with pydantic's engine, which takes linear time."""
+    matcher = SchemaValidator(core_schema.str_schema(pattern=pattern))
+    if isinstance(instance, str) and not matcher.isinstance_python(instance):
+        yield ValidationError(f"{instance!r} does not match {pattern!r}")
+
+
+_KEYWORDS = {**Draft202012Validator.VALIDATORS, "anyOf": _any_of, "pattern": _pattern}
+_KEYWORDS["unevaluatedProperties"] = lambda *_: ()  # It also uses `re`.

@@ -14,11 +14,15 @@ from starlette.requests import ClientDisconnect
 from plait.api.schemas import Problem
 from plait.errors import InputError
 from plait.spec.job import NAME_PATTERN, NAME_RULE
+from plait.spec.strict import shorten
 from plait_coordinator.store.folder import DiskFullError
 
 log = logging.getLogger(__name__)
 
 MEDIA_TYPE = "application/problem+json"
+MAX_DEPTH = 100
+TOO_DEEP = f"the body is nested more than {MAX_DEPTH} levels deep"
+_MAX_DETAIL = 2000
 
 
 def handle_errors(app: FastAPI) -> None:
@@ -29,6 +33,10 @@ def handle_errors(app: FastAPI) -> None:
 
 async def _answer(request: Request, error: Exception) -> JSONResponse:
     match error:
+        case HTTPException(status_code=400, __cause__=RecursionError()):
+            return problem(422, TOO_DEEP)
+        case HTTPException(status_code=400, __cause__=ValueError()):
+            return problem(422, "the body is not JSON: it is not UTF-8, or has too long a number")
         case HTTPException():
             return problem(error.status_code, error.detail, error.headers)
         case RequestValidationError():
@@ -47,7 +55,7 @@ async def _answer(request: Request, error: Exception) -> JSONResponse:
 
 
 def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
-    detail = detail.encode(errors="backslashreplace").decode()
+    detail = shorten(detail, _MAX_DETAIL).encode(errors="backslashreplace").decode()
     document = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail)
     return JSONResponse(document.model_dump(), status, headers, MEDIA_TYPE)
 
@@ -65,5 +73,5 @@ def _explain(error: RequestValidationError) -> str:
             message = f"a name has {NAME_RULE}"
         if not place and fault["type"] != "value_error":
             place = fault["loc"][0]
-        faults.append(f"{place}: {message}" if place else message)
+        faults.append(shorten(f"{place}: {message}" if place else message, 500))
     return "; ".join(faults)

@@ -94,13 +94,13 @@ class Roster:
     def algorithms(self) -> list[AlgorithmInfo]:
         """Each version of each algorithm, with the sites that have it."""
         found: dict[tuple[str, str], AlgorithmInfo] = {}
+        sites: dict[tuple[str, str], set[str]] = {}
         for site in self.sites:
             for registration in self._registrations(site):
                 for info in registration.algorithms:
-                    key = (info.name, info.version)
-                    sites = sorted({site, *(found[key].sites if key in found else ())})
-                    found[key] = info.model_copy(update={"sites": sites})
-        return [found[key] for key in sorted(found)]
+                    found[info.name, info.version] = info
+                    sites.setdefault((info.name, info.version), set()).add(site)
+        return [found[k].model_copy(update={"sites": sorted(sites[k])}) for k in sorted(found)]
 
     def describe(self, busy: Mapping[str, int]) -> list[Worker]:
         workers = [

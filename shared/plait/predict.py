@@ -16,7 +16,7 @@ from plait.federation.design.encoding import Encoding, Unknown
 from plait.formula.expression import names_in
 from plait.readers import as_source
 from plait.readers.formats.sparse import is_feature
-from plait.readers.names import Names
+from plait.readers.names import Names, fold
 from plait.spec.read import ReadOptions
 from plait.spec.strict import listed
 from plait.task import Algorithm
@@ -92,12 +92,16 @@ def _encode(
         empty = np.zeros((0, len(encoding.names)))
         return sparse.csr_array(empty) if encoding.sparse else empty, 0.0
     if isinstance(rows, list | np.ndarray):
-        rows = _named(rows, input_columns(model))
+        rows = _named(rows, needed := input_columns(model))
         if isinstance(rows, list) and encoding.sparse_columns:
             x = encoding.build({}, _from_entries(rows, encoding), len(rows))
-            return rescale(x, encoding.center, encoding.scale), encoding.offset(rows)
-        if isinstance(rows, list) and not any(rows):  # it would pass for a table with no rows
-            raise DataError("the rows name no columns")
+            in_offsets = [n for coded in encoding.offsets for n in names_in(coded.expression)]
+            offset = encoding.offset(_as_columns(rows, in_offsets)) if encoding.offsets else 0.0
+            return rescale(x, encoding.center, encoding.scale), offset
+        if isinstance(rows, list):
+            if not any(rows):  # it would pass for a table with no rows
+                raise DataError("the rows name no columns")
+            rows = _as_columns(rows, needed)
     source = as_source(rows, read)
     return encoding.apply(source, unknown=unknown), encoding.offset(source)
 
@@ -115,6 +119,18 @@ def _named(rows: Any, names: list[str]) -> Any:
                 f"values {listed(names)}"
             )
     return dict(zip(names, zip(*rows, strict=True), strict=True))
+
+
+def _as_columns(rows: Sequence[Mapping[Any, Any]], needed: list[str]) -> dict[Any, list[Any]]:
+    """The needed columns, and a few others for a message about a misspelling.
+
+    If each row had keys of its own, a table of them all would be quadratic in size.
+    """
+    exact, folded = set(needed), set(map(fold, needed))
+    keys = list(dict.fromkeys(key for row in rows for key in row))
+    if len(keys) > (limit := len(needed) + 20):
+        keys.sort(key=lambda key: (key not in exact, fold(str(key)) not in folded))
+    return {key: [row.get(key) for row in rows] for key in keys[:limit]}
 
 
 def _is_number(value: Any) -> bool:

@@ -10,6 +10,7 @@ _KUSTOMIZE = "tests/docs/test_kubernetes.py renders it"
 _QUOTED = "tests/examples/test_ridge_package.py finds it in examples/ridge, and runs that"
 
 ELSEWHERE = {
+    "docs/operating.md": {"location /plait/": "tests/plait_coordinator/test_prefix.py serves it"},
     "README.md": {
         "make demo": "tests/deploy/test_install.py runs it; its output is held against the study's",
         "docker compose up": _COMPOSE,

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support.bodies import registration
 from tests.support.cluster import eventually
 
 pytestmark = pytest.mark.slow
@@ -129,3 +130,20 @@ def test_a_wrong_token_is_turned_away(page):
     sign_in(page, "plait_guess")
     expect(page.get_by_role("alert")).to_contain_text("token")
     expect(page.get_by_label("Token")).to_be_visible()
+
+
+@pytest.mark.parametrize(("size", "shown"), [(1 << 20, "in full"), (20 << 20, "too large to show")])
+def test_a_finished_jobs_page_rests_even_with_a_large_result(page, cluster, size, shown):
+    cluster.http.put("/v1/workers/made-up", json=registration("made-up", name="large"))
+    job = cluster.client.submit({"algorithm": "large", "tasks": 1})
+    cluster.http.put(f"/v1/tasks/{job.id}/1/0/result", json={"text": "x" * size})
+    report = {"task": [job.id, 1, 0], "outcome": {"ending": "succeeded"}}
+    cluster.http.post("/v1/workers/made-up/heartbeat", json={"tasks": [report]})
+    cluster.client.remove_site("made-up")
+
+    page.goto(f"{cluster.url}/#/jobs/{job.id}")
+    expect(page.locator("main")).to_contain_text(shown)
+    assert len(page.content()) < 200_000
+    page.evaluate("window.made = 0; document.createElement = () => window.made++; null")
+    page.wait_for_timeout(1500)  # Longer than a live page waits before it draws again.
+    assert page.evaluate("window.made") == 0

@@ -112,3 +112,36 @@ def test_a_large_artifact_is_never_whole_in_any_process(cluster, tmp_path):
     assert peak_megabytes(cluster.coordinator.pid) - before < 50
     (tmp_path / "big.bin").unlink()
     job.delete()
+
+
+@pytest.mark.parametrize(
+    "again", ["twice/a.csv", "./twice/../twice/a.csv", "twice", "tw*/a.*", "link"]
+)
+def test_a_part_that_is_listed_twice_is_warned_of_in_any_spelling(cluster, study, again):
+    folder = cluster.folder / "north"
+    if not (folder / "twice").exists():
+        (folder / "twice").mkdir()
+        (folder / "twice/a.csv").write_bytes((folder / "study.csv").read_bytes())
+        (folder / "link").symlink_to("twice/a.csv")
+    parts = [{"site": "north", "path": path} for path in ("twice/a.csv", again)]
+    job = cluster.client.submit({"algorithm": "inspect", "dataset": {"parts": parts}}).wait()
+    [warning] = job.warnings
+    assert job.state == "succeeded"
+    assert "listed twice at site 'north'" in warning
+    assert repr(again) in warning
+
+
+def test_a_registered_dataset_whose_rows_have_changed_is_warned_of(cluster, study, tables):
+    def warnings():
+        return cluster.client.submit(study | {"dataset": "growing"}).wait().warnings
+
+    parts = [{"site": site, "path": "growing.csv", "shares": 2} for site in tables]
+    for site, table in tables.items():
+        table.to_csv(cluster.folder / site / "growing.csv", index=False)
+    cluster.client.put_dataset("growing", {"parts": parts})
+    assert cluster.client.dataset("growing", wait=60).state == "ready"
+    assert warnings() == []
+    tables["south"][:-7].to_csv(cluster.folder / "south/growing.csv", index=False)
+    [warning] = warnings()
+    assert "'growing.csv' at site 'south' has 83 rows, and had 90 when the dataset" in warning
+    cluster.client.delete_dataset("growing")

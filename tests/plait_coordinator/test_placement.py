@@ -4,7 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from plait_coordinator.lifecycle.events import Placed
-from plait_coordinator.placement import Demand, Offer, place
+from plait_coordinator.placement import Demand, Offer, Planner
+
+
+def place(demands, offers):
+    return list(map(Planner(offers).place, demands))
 
 
 def offer(worker, site, slots=1, busy=0, version="1", refused=()):

@@ -1,10 +1,12 @@
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 import statsmodels.formula.api as smf
 from sklearn.metrics import roc_auc_score
 
 from plait.api.predictions import MAX_ROWS
+from tests.support.cluster import eventually
 
 
 @pytest.fixture
@@ -50,3 +52,11 @@ def test_another_job_evaluates_a_model_by_its_id(cluster, model, tables, pooled)
     job = {"algorithm": "evaluate", "dataset": dataset, "params": {"model": model.id}}
     expected = roc_auc_score(tables["north"]["y"], pooled.predict(tables["north"]))
     assert cluster.client.submit(job).result()["auc"] == pytest.approx(expected)
+
+
+def test_predictions_go_on_after_their_process_has_died(cluster, model):
+    before = model.predict([{"x": 1}])
+    [child] = psutil.Process(cluster.coordinator.pid).children()
+    child.kill()
+    eventually(lambda: not child.is_running(), "the process to go")
+    assert model.predict([{"x": 1}]) == before

@@ -143,3 +143,12 @@ def test_a_worker_of_another_protocol_is_told_so(cluster):
         "/v1/workers/w", json=registration | {"policy": "", "algorithms": []}
     )
     assert "(Plait 9.9) speaks protocol 99" in problem(response, 409)
+
+
+def test_a_resume_with_settings_is_refused_and_one_with_an_empty_body_is_not(cluster, study):
+    failed = cluster.client.submit(study | {"params": {"formula": "y ~ absent"}}).wait()
+    route = f"/v1/jobs/{failed.id}/resume"
+    for body in ({"json": {"params": {"formula": "y ~ x"}}}, {"content": b"seed=1"}):
+        assert "send no body" in problem(cluster.http.post(route, **body), 422)
+    resumed = cluster.http.post(route, json={}).json()
+    assert cluster.client.job(resumed["id"]).wait().resumed_from == failed.id

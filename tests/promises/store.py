@@ -53,7 +53,7 @@ def store_state(target):
             _fill(cluster)
         with closing(sqlite3.connect(cluster.state / "plait.db")) as database:
             (target / "plait.sql").write_text("\n".join(database.iterdump()) + "\n")
-        hidden = shutil.ignore_patterns(".*", "reserve")
+        hidden = shutil.ignore_patterns(".*", "reserve*")
         shutil.copytree(cluster.state / "artifacts", target / "artifacts", ignore=hidden)
 
 

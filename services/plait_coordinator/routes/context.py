@@ -1,11 +1,15 @@
 """The arguments that many routes share."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, HTTPException, Query, Request
 
+from plait.spec.strict import json_levels
 from plait_coordinator.coordinator import Coordinator
+from plait_coordinator.problems import MAX_DEPTH, TOO_DEEP
 from plait_coordinator.store.jobs import StoredJob
 
 Row = TypeVar("Row")
@@ -20,6 +24,16 @@ ThisCoordinator = Annotated[Coordinator, Depends(_coordinator)]
 Wait = Annotated[float, Query(ge=0, le=86_400, description="The most seconds to wait.")]
 Limit = Annotated[int, Query(ge=1, le=1000, description="The most items in a page.")]
 Cursor = Annotated[int | None, Query(ge=0, lt=2**63, description="The last page's `next`.")]
+
+
+async def refuse_deep_nesting(request: Request) -> None:
+    """A very deep document could be stored, and then fail every request that returns it."""
+    with suppress(ValueError, RecursionError):  # Validation reports a body that is not JSON.
+        if any(islice(json_levels(await request.json()), MAX_DEPTH, None)):
+            raise HTTPException(422, TOO_DEEP)
+
+
+SHALLOW = Depends(refuse_deep_nesting)
 
 
 def find_job(coordinator: Coordinator, id: str) -> StoredJob:

@@ -127,6 +127,6 @@ def _drop_workers(coordinator: Coordinator, site: str) -> None:
     """End their attempts, and so their Redis users. One whose token still holds registers again."""
     for worker in coordinator.roster.describe({}):
         if worker.site == site:
-            coordinator.dispatcher.tell_all(WorkerGone(worker.id, left=True))
+            coordinator.dispatcher.tell_running(WorkerGone(worker.id, left=True))
             coordinator.roster.remove(worker.id)
     coordinator.workers_changed()

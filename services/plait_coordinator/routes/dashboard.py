@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from fastapi import APIRouter, HTTPException
-from fastapi.responses import FileResponse
+from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.responses import FileResponse, HTMLResponse
 
 _FILES = {path.name: path for path in (Path(__file__).parents[1] / "dashboard").iterdir()}
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
@@ -19,6 +20,11 @@ router = APIRouter(include_in_schema=False)
 @router.get("/")
 async def get_dashboard() -> FileResponse:
     return await get_dashboard_file("index.html")
+
+
+@router.get("/docs")
+async def get_docs() -> HTMLResponse:
+    return get_swagger_ui_html(openapi_url="openapi.json", title="Plait - Swagger UI")
 
 
 @router.get("/dashboard/{name}")

@@ -21,12 +21,13 @@ async def put_dataset(
 ) -> Dataset:
     """Register or replace a dataset. This answers at once, while the sites inspect it."""
     document = spec.model_dump(mode="json", exclude_none=True)
+    inspection = parse_job({"algorithm": "inspect", "dataset": spec, "name": f"inspect {name}"})
+    submission = await admission.prepare(coordinator, inspection, caller.name)
     old = coordinator.store.datasets.get(name)
     if old is not None and old.state == "inspecting" and old.spec == document:
         return old
-    inspection = parse_job({"algorithm": "inspect", "dataset": spec, "name": f"inspect {name}"})
     with coordinator.store.transaction():
-        job = admission.submit(coordinator, inspection, caller.name, None)
+        job = admission.submit(coordinator, submission, None)
         dataset = Dataset(name=name, state="inspecting", spec=document, job=job)
         coordinator.store.datasets.put(dataset)
         if old is not None:

@@ -29,5 +29,5 @@ async def list_files(coordinator: ThisCoordinator) -> Page[Artifact]:
 @router.delete("/{name}", status_code=204, dependencies=[WRITES])
 async def delete_file(coordinator: ThisCoordinator, name: Name) -> None:
     """Remove a file. Jobs that were given it keep their own copy."""
-    if not coordinator.store.blobs.delete(UPLOADS, "file", name):
+    if not coordinator.store.delete_upload(name):
         raise HTTPException(404, f"no file has been uploaded as {name!r}")

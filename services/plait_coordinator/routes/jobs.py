@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Header, HTTPException, Response
+from fastapi import APIRouter, Header, HTTPException, Request, Response
 
 from plait.api.schemas import Job, Page, State
 from plait.spec.job import JobSpec
@@ -11,7 +11,7 @@ from plait_coordinator.coordinator import Coordinator
 from plait_coordinator.documents import job_document
 from plait_coordinator.lifecycle.events import Cancelled
 from plait_coordinator.routes.callers import READS, WRITES, Analyst, Caller
-from plait_coordinator.routes.context import Cursor, Limit, ThisCoordinator, Wait, cut, find_job
+from plait_coordinator.routes.context import SHALLOW, Cursor, Limit, ThisCoordinator, Wait, find_job
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 
@@ -25,7 +25,7 @@ Key = Annotated[
 ]
 
 
-@router.post("", status_code=201)
+@router.post("", status_code=201, dependencies=[WRITES, SHALLOW])
 async def submit_job(
     coordinator: ThisCoordinator,
     caller: Analyst,
@@ -35,11 +35,14 @@ async def submit_job(
 ) -> Job:
     """Queue a job. It is on disk before this answers."""
     key = _scoped(caller, key)
-    if earlier := key and coordinator.store.jobs.with_key(key):
-        if earlier.submission.spec != spec or earlier.submission.resumed_from:
-            raise _key_reused(earlier.id)
-        return _created(coordinator, earlier.id, response)
-    return _created(coordinator, admission.submit(coordinator, spec, caller.name, key), response)
+    if (earlier := coordinator.store.jobs.with_key(key)) is None:
+        submission = await admission.prepare(coordinator, spec, caller.name)
+        # A repeat of this request may have been accepted in the meantime.
+        if (earlier := coordinator.store.jobs.with_key(key)) is None:
+            return _created(coordinator, admission.submit(coordinator, submission, key), response)
+    if earlier.submission.spec != spec or earlier.submission.resumed_from:
+        raise _key_reused(earlier.id)
+    return _created(coordinator, earlier.id, response)
 
 
 @router.get("", dependencies=[READS])
@@ -50,13 +53,11 @@ async def list_jobs(
     cursor: Cursor = None,
 ) -> Page[Job]:
     """Jobs, the newest first."""
-    jobs, after = cut(
-        coordinator.store.jobs.newest(limit + 1, cursor, state), limit, lambda j: j.number
-    )
+    jobs, has_more = coordinator.store.jobs.page(limit, cursor, state)
     items = [
         job_document(coordinator, coordinator.dispatcher.live.get(job.id, job)) for job in jobs
     ]
-    return Page(items=items, next=after)
+    return Page(items=items, next=str(jobs[-1].number) if has_more else None)
 
 
 @router.get("/{id}", dependencies=[READS])
@@ -70,17 +71,24 @@ async def get_job(coordinator: ThisCoordinator, id: str, wait: Wait = 0) -> Job:
 async def cancel_job(coordinator: ThisCoordinator, id: str) -> Job:
     """End the job and stop its tasks. A job that has ended already stays as it is."""
     coordinator.dispatcher.tell(id, Cancelled())
-    coordinator.dispatcher.schedule()
     return job_document(coordinator, find_job(coordinator, id))
 
 
 @router.post("/{id}/resume", status_code=201)
 async def resume_job(
-    coordinator: ThisCoordinator, caller: Analyst, id: str, response: Response, key: Key = None
+    coordinator: ThisCoordinator,
+    caller: Analyst,
+    id: str,
+    request: Request,
+    response: Response,
+    key: Key = None,
 ) -> Job:
     """Make a new job that goes on from a failed or cancelled job's last checkpoint."""
+    if (await request.body()).translate(None, b" \t\r\n") not in (b"", b"{}", b"null"):
+        detail = "a resumed job keeps its settings, so send no body; to change them, submit a job"
+        raise HTTPException(422, detail)
     key = _scoped(caller, key)
-    if earlier := key and coordinator.store.jobs.with_key(key):
+    if earlier := coordinator.store.jobs.with_key(key):
         if earlier.submission.resumed_from != id:
             raise _key_reused(earlier.id)
         return _created(coordinator, earlier.id, response)

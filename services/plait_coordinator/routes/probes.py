@@ -28,6 +28,8 @@ async def metrics(coordinator: ThisCoordinator) -> PlainTextResponse:
 async def ready(coordinator: ThisCoordinator) -> Health:
     """The database and Redis answer too, so jobs can run."""
     coordinator.store.database.rows(sa.select(1))
+    if coordinator.store.folder.is_full:
+        raise HTTPException(503, "the coordinator's disk is full; delete old jobs or add room")
     if coordinator.redis.problem:
         raise HTTPException(503, "Redis is away or refuses writes; see the coordinator's log")
     return Health()

@@ -6,13 +6,13 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, HTTPException, Path, Request
 from fastapi.responses import FileResponse
 
-from plait.api.work import Start
+from plait.api.work import Start, TaskId
 from plait.spec.job import Name
 from plait_coordinator.inputs import check_named, pin_input
-from plait_coordinator.lifecycle.events import Started, Stored
+from plait_coordinator.lifecycle.events import Stored
 from plait_coordinator.lifecycle.state import Checkpoint, JobState
 from plait_coordinator.routes.callers import SiteCaller
-from plait_coordinator.routes.context import ThisCoordinator
+from plait_coordinator.routes.context import SHALLOW, ThisCoordinator
 from plait_coordinator.routes.transfer import DOWNLOAD, UPLOAD, receive, send
 from plait_coordinator.store.blobs import RESULT, Kind, checkpoint_name
 
@@ -55,7 +55,8 @@ LiveTask = Annotated[_Task, Depends(_live_task)]
 @router.put("/start", status_code=204)
 async def start_task(task: LiveTask, start: Start) -> None:
     """Record the data's fingerprint and the numeric environment, before any computing."""
-    task.coordinator.dispatcher.tell(task.job, Started(task.attempt, task.rank, start))
+    task.check()
+    task.coordinator.dispatcher.start_task(TaskId(task.job, task.attempt, task.rank), start)
     task.check()
 
 
@@ -92,7 +93,7 @@ async def put_artifact(task: LiveTask, name: Name, request: Request) -> None:
     await task.store(request, "artifact", name)
 
 
-@router.put("/records/{kind}/{name}", status_code=204)
+@router.put("/records/{kind}/{name}", status_code=204, dependencies=[SHALLOW])
 async def put_record(task: LiveTask, kind: Name, name: Name, document: dict[str, Any]) -> None:
     """Keep a small document with the job."""
     task.check()

@@ -40,6 +40,8 @@ async def receive(store: Store, request: Request) -> AsyncIterator[Blob]:
 def send(
     store: Store, blob: Blob, filename: str | None = None, media_type: str = _BYTES
 ) -> FileResponse:
+    if not store.folder.path(blob).exists():
+        raise HTTPException(410, "the file is no longer in the coordinator's artifact folder")
     headers = {
         DIGEST_HEADER: blob.sha256,
         "ETag": f'"{blob.sha256}"',

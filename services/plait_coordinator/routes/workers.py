@@ -3,10 +3,12 @@
 import asyncio
 import hashlib
 import logging
+from collections.abc import AsyncIterator
 from importlib.metadata import version
 from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query, Request
+from fastapi.responses import StreamingResponse
 
 from plait.api.schemas import AlgorithmInfo, Page, Worker
 from plait.api.work import PROTOCOL, Assignments, Heartbeat, Lease, Registration, TaskReport
@@ -18,7 +20,8 @@ from plait_coordinator.documents import assignment
 from plait_coordinator.lifecycle.events import Ended, Progressed, WorkerGone
 from plait_coordinator.roster import Member
 from plait_coordinator.routes.callers import READS, Caller, SiteCaller
-from plait_coordinator.routes.context import ThisCoordinator, Wait
+from plait_coordinator.routes.context import SHALLOW, ThisCoordinator, Wait
+from plait_coordinator.store.jobs import StoredJob
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +48,7 @@ async def list_algorithms(coordinator: ThisCoordinator) -> Page[AlgorithmInfo]:
     return Page(items=coordinator.roster.algorithms())
 
 
-@router.put("/workers/{id}")
+@router.put("/workers/{id}", dependencies=[SHALLOW])
 async def register(
     coordinator: ThisCoordinator, caller: SiteCaller, id: Name, registration: Registration
 ) -> Lease:
@@ -70,7 +73,7 @@ async def register(
 async def leave(coordinator: ThisCoordinator, caller: SiteCaller, id: str) -> None:
     """Leave the cluster, so that nobody waits for this worker's lease."""
     _member(coordinator, caller, id)
-    coordinator.dispatcher.tell_all(WorkerGone(id, left=True))
+    coordinator.dispatcher.tell_running(WorkerGone(id, left=True))
     coordinator.roster.remove(id)
     log.info("worker %s has left", id)
     coordinator.workers_changed()
@@ -83,14 +86,19 @@ async def heartbeat(
     """Renew the lease, and report on tasks."""
     site = _member(coordinator, caller, id).registration.site
     changed = coordinator.roster.renew(id, beat.draining)
-    for report in beat.tasks:
-        _take_report(coordinator, id, site, report)
+    reports = {report.task: report for report in beat.tasks}
+    ids, live = {task.job for task in reports}, coordinator.dispatcher.live
+    ended = coordinator.store.jobs.with_ids([job for job in ids if job not in live])
+    jobs = {job.id: job for job in ended} | {job: live[job] for job in ids if job in live}
+    for (job_id, attempt, rank), report in reports.items():
+        if job_id in jobs and jobs[job_id].state.was_given(id, attempt, rank):
+            _take_report(coordinator, live.get(job_id, jobs[job_id]), site, report)
     if changed or any(report.outcome for report in beat.tasks):
         coordinator.workers_changed()
     return Lease(seconds=coordinator.roster.lease)
 
 
-@router.get("/workers/{id}/assignments")
+@router.get("/workers/{id}/assignments", response_model=Assignments)
 async def poll_assignments(
     coordinator: ThisCoordinator,
     caller: SiteCaller,
@@ -98,7 +106,7 @@ async def poll_assignments(
     request: Request,
     tag: str = "",
     wait: Wait = 0,
-) -> Assignments:
+) -> StreamingResponse:
     """All the tasks that the worker should run, as soon as they are not those of `tag`."""
     member = _member(coordinator, caller, id)
 
@@ -119,8 +127,19 @@ async def poll_assignments(
     # While this call waited, the worker may have left and another site's have taken its id.
     if (holder := coordinator.roster.members.get(id)) is not None:
         caller.act_for(holder.registration.site)
-    items = [assignment(coordinator, task) for task in coordinator.dispatcher.tasks_of(id)]
-    return Assignments(tag=current_tag(), items=items)
+    jobs, tasks = dict(coordinator.dispatcher.running), coordinator.dispatcher.tasks_of(id)
+
+    async def stream(tag: str) -> AsyncIterator[str]:
+        # Each assignment repeats the job's params, so the whole may be too large to build at once.
+        yield f'{{"tag":"{tag}","items":['
+        for number, task in enumerate(tasks):
+            yield (
+                "," * bool(number) + assignment(coordinator, jobs[task.job], task).model_dump_json()
+            )
+            await asyncio.sleep(0)
+        yield "]}"
+
+    return StreamingResponse(stream(current_tag()), media_type="application/json")
 
 
 def _member(coordinator: Coordinator, caller: Caller, id: str) -> Member:
@@ -130,19 +149,17 @@ def _member(coordinator: Coordinator, caller: Caller, id: str) -> Member:
     return member
 
 
-def _take_report(coordinator: Coordinator, worker: str, site: str, report: TaskReport) -> None:
+def _take_report(coordinator: Coordinator, job: StoredJob, site: str, report: TaskReport) -> None:
     job_id, attempt, rank = report.task
-    job = coordinator.dispatcher.get(job_id)
-    if job is None or not job.state.was_given(worker, attempt, rank):
-        return
     if report.logs:
         coordinator.store.journal.add_logs(report.task, site, report.logs)
     coordinator.dispatcher.tell(job_id, Progressed(attempt, rank, report.progress))
-    if rank == 0 and job.state.is_live(attempt, rank):
+    is_running = job_id in coordinator.dispatcher.running
+    if rank == 0 and is_running and job.state.is_live(attempt, rank):
         curves.sample(coordinator.store.journal, job_id, report.progress)
     if (outcome := report.outcome) is None:
         return
-    if attempt < job.state.attempt or job.state.state != "running":
+    if attempt < job.state.attempt or not is_running:
         # The task outlived its attempt, and may have written keys since those were cleared.
         coordinator.redis.clear(job_id, attempt)
         return

@@ -4,9 +4,10 @@ The store is used from the event loop's thread alone, and a transaction never sp
 each change is atomic without locks, and what a route has checked still holds when it writes.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from plait_coordinator.store.blobs import Blobs
+from plait_coordinator.store.blobs import UPLOADS, Blobs
 from plait_coordinator.store.database import Database
 from plait_coordinator.store.datasets import Datasets
 from plait_coordinator.store.folder import Folder
@@ -32,9 +33,18 @@ class Store:
         self.folder.sweep(keep=self.blobs.files())
 
     def delete_job(self, job: str) -> None:
-        with self.transaction():
+        with self._even_if_full(job), self.transaction():
             self.blobs.delete_all(job)
             self.jobs.delete(job)
+
+    def delete_upload(self, name: str) -> bool:
+        with self._even_if_full(UPLOADS, name):
+            return self.blobs.delete(UPLOADS, "file", name)
+
+    def _even_if_full(self, owner: str, name: str | None = None) -> AbstractContextManager[None]:
+        if not self.folder.is_full:
+            return nullcontext()
+        return self.folder.room_for_deleting(self.blobs.unshared_files(owner, name))
 
     def close(self) -> None:
         self.folder.close()

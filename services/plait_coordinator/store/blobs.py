@@ -48,6 +48,13 @@ class Blobs:
     def files(self) -> set[str]:
         return {row.file for row in self._database.rows(sa.select(blobs.c.file))}
 
+    def unshared_files(self, owner: str, name: str | None = None) -> list[str]:
+        """The files that only this owner's rows name, or only its row called `name`."""
+        own = sa.and_(blobs.c.owner == owner, sa.true() if name is None else blobs.c.name == name)
+        shared = sa.select(blobs.c.file).where(~own).correlate(None)
+        query = sa.select(blobs.c.file).where(own, blobs.c.file.not_in(shared))
+        return [row.file for row in self._database.rows(query)]
+
     def put(self, owner: str, kind: Kind, name: str, blob: Blob) -> None:
         with self._database.transaction():
             old = self.get(owner, kind, name)

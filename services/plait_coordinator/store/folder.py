@@ -10,9 +10,9 @@ import hashlib
 import os
 import shutil
 import uuid
-from collections.abc import AsyncIterable, Collection
+from collections.abc import AsyncIterable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -46,10 +46,8 @@ class Folder:
         root.mkdir(parents=True, exist_ok=True)
         self._root = root
         self._remover = ThreadPoolExecutor(1, "remover")
-        self._reserve = root / "reserve"
-        with suppress(OSError):
-            if not self._reserve.exists() and self._free() > 4 * _RESERVE:
-                self._reserve.write_bytes(os.urandom(_RESERVE))
+        self._reserve, self._reserve_for_deleting = root / "reserve", root / "reserve-for-deleting"
+        self.restore_reserves()
 
     def close(self) -> None:
         self._remover.shutdown()
@@ -97,10 +95,34 @@ class Folder:
             if path.name not in keep:
                 self.remove(path.name)
 
+    @property
+    def is_full(self) -> bool:
+        """Whether the disk of the artifacts, or of the database beside them, is out of room."""
+        return min(self._free(), shutil.disk_usage(self._root.parent).free) < _RESERVE + _BLOCK
+
+    def restore_reserves(self) -> None:
+        """Make the files that set room aside, if they are missing or short and there is room."""
+        for path, size in ((self._reserve_for_deleting, _BLOCK), (self._reserve, _RESERVE)):
+            with suppress(OSError):
+                is_whole = path.exists() and path.stat().st_size == size
+                if not is_whole and self._free() > 2 * (_RESERVE + size):
+                    path.write_bytes(os.urandom(size))
+
     def release_reserve(self) -> None:
         """Hand the database the room that was set aside, if something else has filled the disk."""
-        if self._free() < _RESERVE:
+        if self.is_full:
             self._reserve.unlink(missing_ok=True)
+
+    @contextmanager
+    def room_for_deleting(self, files: Collection[str]) -> Iterator[None]:
+        """Deleting rows takes room. So remove their files first, and lend the last reserve."""
+        for path in (self._reserve_for_deleting, *(self._root / file for file in files)):
+            path.unlink(missing_ok=True)
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # As much as fits, before another writer takes it.
+                self._reserve_for_deleting.write_bytes(os.urandom(_BLOCK))
 
     def _free(self) -> int:
         return shutil.disk_usage(self._root).free

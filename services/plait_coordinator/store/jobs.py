@@ -1,13 +1,15 @@
 """Jobs: what was submitted, which never changes, and the lifecycle's state, which does."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from pydantic import TypeAdapter
 
 from plait.api.schemas import FINAL_STATES, State
-from plait.spec.job import DatasetSpec, JobSpec
+from plait.spec.job import DatasetSpec, JobSpec, PartSpec
 from plait.spec.part import Part
 from plait_coordinator.lifecycle.state import JobState
 from plait_coordinator.store.database import Database
@@ -24,22 +26,21 @@ class Submission:
     submitted_by: str
     created_at: float
     resumed_from: str | None = None
+    registered_rows: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For a registered dataset, the rows that each part had then, by site and path."""
 
-    def parts(self) -> list[Part]:
-        """The part of each rank, or nothing if the job reads no data."""
+    @cached_property
+    def shares(self) -> list[tuple[PartSpec, int]]:
+        """For each rank, its part and its share's number. Empty if the job reads no data."""
+        parts = self.dataset.parts if self.dataset else []
+        return [(part, share) for part in parts for share in range(int(part.shares))]
+
+    def part(self, rank: int) -> Part | None:
         if self.dataset is None:
-            return []
-        return [
-            Part(
-                site=part.site,
-                path=part.path,
-                read=part.read.over(self.dataset.read),
-                share=share,
-                shares=int(part.shares),
-            )
-            for part in self.dataset.parts
-            for share in range(int(part.shares))
-        ]
+            return None
+        part, share = self.shares[rank]
+        read = part.read.over(self.dataset.read)
+        return Part(site=part.site, path=part.path, read=read, share=share, shares=int(part.shares))
 
 
 class StoredJob(NamedTuple):
@@ -56,6 +57,8 @@ class StoredJob(NamedTuple):
 
 _SUBMISSION = TypeAdapter(Submission)
 _STATE = TypeAdapter(JobState)
+_DOCUMENTS = ("submission", "lifecycle")
+_PAGE_BYTES = 4 << 20
 
 
 class Jobs:
@@ -81,8 +84,18 @@ class Jobs:
     def get(self, job: str) -> StoredJob | None:
         return next(iter(self._load(jobs.select().where(jobs.c.id == job))), None)
 
-    def with_key(self, key: str) -> StoredJob | None:
-        return next(iter(self._load(jobs.select().where(jobs.c.idempotency_key == key))), None)
+    def with_ids(self, ids: Collection[str]) -> list[StoredJob]:
+        return self._load(jobs.select().where(jobs.c.id.in_(ids))) if ids else []
+
+    def with_key(self, key: str | None) -> StoredJob | None:
+        query = jobs.select().where(jobs.c.idempotency_key == key)
+        return None if key is None else next(iter(self._load(query)), None)
+
+    def last_ended(self, limit: int) -> list[str]:
+        """The ids of the newest jobs that have ended."""
+        query = sa.select(jobs.c.id).where(jobs.c.state.in_(FINAL_STATES))
+        rows = self._database.rows(query.order_by(jobs.c.number.desc()).limit(limit))
+        return [row.id for row in rows]
 
     def live(self) -> list[StoredJob]:
         """The jobs that have not ended, oldest first."""
@@ -93,23 +106,33 @@ class Jobs:
         query = jobs.select().where(jobs.c.number > after)
         return self._load(query.order_by(jobs.c.number).limit(limit))
 
-    def newest(self, limit: int, before: int | None, state: State | None) -> list[StoredJob]:
-        query = jobs.select().order_by(jobs.c.number.desc()).limit(limit)
+    def page(
+        self, limit: int, before: int | None, state: State | None
+    ) -> tuple[list[StoredJob], bool]:
+        """Jobs, newest first, and whether there are more. A page of large jobs ends early."""
+        size = sum(sa.func.length(sa.cast(jobs.c[name], sa.Text)) for name in _DOCUMENTS)
+        query = sa.select(jobs, sa.label("size", size)).order_by(jobs.c.number.desc())
         if before is not None:
             query = query.where(jobs.c.number < before)
         if state is not None:
             query = query.where(jobs.c.state == state)
-        return self._load(query)
+        found: list[StoredJob] = []
+        total = 0
+        with self._database.transaction() as db, db.execute(query.limit(limit + 1)) as rows:
+            for row in rows:
+                if len(found) == limit or total > _PAGE_BYTES:
+                    return found, True
+                found.append(_parse(row))
+                total += row.size
+        return found, False
 
     def _load(self, query: sa.Executable) -> list[StoredJob]:
-        return [
-            StoredJob(
-                row.number,
-                _SUBMISSION.validate_python(row.submission),
-                _STATE.validate_python(row.lifecycle),
-            )
-            for row in self._database.rows(query)
-        ]
+        return [_parse(row) for row in self._database.rows(query)]
+
+
+def _parse(row: sa.Row[Any]) -> StoredJob:
+    submission = _SUBMISSION.validate_python(row.submission)
+    return StoredJob(row.number, submission, _STATE.validate_python(row.lifecycle))
 
 
 def _columns(state: JobState) -> dict[str, Any]:

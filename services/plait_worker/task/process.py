@@ -1,5 +1,6 @@
 """The main function of a task's process: read the setup, run the algorithm, report the outcome."""
 
+import hashlib
 import logging
 import signal
 import socket
@@ -14,7 +15,7 @@ from plait.collective import join
 from plait.errors import DataError, InputError
 from plait.federation import FederatedTable
 from plait.policy import OPEN, Policy
-from plait.readers import Source, source_of_part
+from plait.readers import FileSource, Source, source_of_part
 from plait.readers.paths import is_out_of_memory, out_of_memory
 from plait.task import Algorithm, run_task
 from plait_worker.messages import TaskSetup
@@ -78,7 +79,13 @@ def _compute(setup: TaskSetup, algorithms: Mapping[str, Algorithm], reporter: Re
     if source is not None:
         policy.check_files(setup.site, source.file_names())
     versions = environment.describe(algorithm)
-    host.start(Start(fingerprint=source and _fingerprint(source, policy), environment=versions))
+    start = Start(
+        fingerprint=source and _fingerprint(source, policy),
+        environment=versions,
+        rows=_rows(source, policy) if source and work.count_rows else None,
+        file_ids=_file_ids(source, job) if isinstance(source, FileSource) else [],
+    )
+    host.start(start)
 
     # No timeout: the coordinator tells a lost rank from a slow one, by lease and stall limit.
     with join(
@@ -113,6 +120,23 @@ def _fingerprint(source: Source, policy: Policy) -> str | None:
             raise  # Another try might succeed, and the job would then run with no fingerprint.
         return None
     return fingerprint if is_enough else None
+
+
+def _rows(source: Source, policy: Policy) -> int | None:
+    """The part's size, if the policy allows a part of that size."""
+    with suppress(DataError):  # The algorithm meets the same error when it reads the part.
+        if policy.allows_rows(rows := source.open().rows):
+            return rows
+    return None
+
+
+def _file_ids(source: FileSource, job: str) -> list[str]:
+    """Lets the coordinator see that two parts share a file, without learning the file's name."""
+    try:
+        stamps = [(job, file.name, file.path.stat().st_mtime_ns) for file in source.files]
+    except OSError:
+        return []
+    return [hashlib.sha256(ascii(stamp).encode()).hexdigest()[:16] for stamp in stamps]
 
 
 def _name_the_data(error: BaseException, source: Source | None) -> BaseException:

@@ -1,13 +1,14 @@
 """How a job's params name an uploaded file."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
+from plait.spec.strict import json_levels
 
-def files_named(params: Mapping[str, Any] | list[Any]) -> Iterator[str]:
+
+def files_named(params: dict[str, Any]) -> Iterator[str]:
     """The NAME of each `{file: NAME}` in the value of some parameter."""
-    for value in params.values() if isinstance(params, Mapping) else params:
-        if isinstance(value, Mapping) and set(value) == {"file"} and isinstance(value["file"], str):
-            yield value["file"]
-        elif isinstance(value, Mapping | list):
-            yield from files_named(value)
+    for level in json_levels(list(params.values())):
+        for value in level:
+            if isinstance(value, dict) and len(value) == 1 and isinstance(value.get("file"), str):
+                yield value["file"]

@@ -6,7 +6,9 @@ Readers ignore fields that they do not know, so an older client can talk to a ne
 from datetime import datetime
 from typing import Any, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field
+
+from plait.spec.strict import FailFastModel
 
 State = Literal["queued", "running", "recovering", "succeeded", "failed", "cancelled"]
 FINAL_STATES: tuple[State, ...] = ("succeeded", "failed", "cancelled")
@@ -16,7 +18,7 @@ WorkerState = Literal["online", "draining", "lost"]
 Item = TypeVar("Item")
 
 
-class Document(BaseModel):
+class Document(FailFastModel):
     """An immutable value on the wire."""
 
     model_config = ConfigDict(frozen=True, validate_by_name=True, serialize_by_alias=True)

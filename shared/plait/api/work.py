@@ -7,7 +7,7 @@ any call may be lost, or made twice.
 
 from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from plait.api.schemas import AlgorithmInfo, Document
 from plait.spec.job import Name
@@ -48,11 +48,11 @@ class Registration(_FromWorker):
     protocol: int
     site: Name
     host: str
-    slots: int = Field(ge=1)
+    slots: int = Field(ge=1, lt=2**63)
     version: str
     policy: str
-    algorithms: list[AlgorithmInfo]
-    refused: list[str] = Field(default_factory=list)
+    algorithms: list[AlgorithmInfo] = Field(max_length=1000)
+    refused: list[str] = Field(default_factory=list, max_length=1000)
 
 
 class Lease(Document):
@@ -76,6 +76,7 @@ class Assignment(Document):
     checkpoint_step: int | None
     submitted_by: str
     redis_url: str = Field(repr=False)
+    count_rows: bool = False
 
 
 class Assignments(Document):
@@ -89,15 +90,19 @@ class Start(_FromWorker):
     """What a task found before it began to compute."""
 
     fingerprint: str | None
-    environment: dict[str, str]
+    environment: dict[str, str] = Field(max_length=1000)
+    rows: int | None = Field(default=None, ge=0, lt=2**63, description="If `count_rows` asked.")
+    file_ids: list[str] = Field(
+        default_factory=list, description="A digest for each file, equal for the same file."
+    )
 
 
 class Progress(Document):
     """How far a task is. `activity` grows whenever it steps, sends or stores anything."""
 
-    step: int = 0
+    step: int = Field(default=0, gt=-(2**63), lt=2**63)
     activity: int = 0
-    bytes_sent: int = 0
+    bytes_sent: int = Field(default=0, gt=-(2**63), lt=2**63)
     metrics: dict[str, int | float | None] = Field(default_factory=dict)
     waiting_for: tuple[int, ...] = ()
     collective_seconds: float = Field(default=0.0, ge=0, lt=1e12)
@@ -133,12 +138,20 @@ class TaskReport(Document):
 
     task: TaskId
     progress: Progress = Progress()
-    logs: list[Logged] = Field(default_factory=list)
+    logs: list[Logged] = Field(default_factory=list, max_length=1000)
     outcome: Outcome | None = None
+
+    @field_validator("task", mode="before")
+    @classmethod
+    def _check_length(cls, task: Any) -> Any:
+        # pydantic would keep an error for each surplus item.
+        if isinstance(task, list | dict) and len(task) != len(TaskId._fields):
+            raise ValueError("give the job, the attempt and the rank")
+        return task
 
 
 class Heartbeat(_FromWorker):
     """Renews a worker's lease. A draining worker takes no new tasks."""
 
     draining: bool = False
-    tasks: list[TaskReport] = Field(default_factory=list)
+    tasks: list[TaskReport] = Field(default_factory=list, max_length=10_000)

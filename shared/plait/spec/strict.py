@@ -1,10 +1,28 @@
 """The base of every value that a user writes: immutable, and strict about names."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from difflib import get_close_matches
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
+
+_MAX_SUGGESTED_LENGTH = 256
+
+
+def shorten(text: str, limit: int = 300) -> str:
+    """`text`, with its middle cut out if it is longer than `limit`."""
+    return text if len(text) <= limit else f"{text[: limit // 2]}...{text[-limit // 2 :]}"
+
+
+def json_levels(document: Any) -> Iterator[list[Any]]:
+    """The values of a JSON document by depth: the document, its children, theirs, and so on."""
+    level = [document]
+    while level:
+        yield level
+        parents, level = level, []
+        for parent in parents:
+            if isinstance(parent, (dict, list)):
+                level += parent.values() if isinstance(parent, dict) else parent
 
 
 def listed(names: Sequence[str]) -> str:
@@ -15,6 +33,7 @@ def listed(names: Sequence[str]) -> str:
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, or else a few of them."""
     by_lower = {candidate.lower(): candidate for candidate in sorted(known)}
+    name = name[:_MAX_SUGGESTED_LENGTH]  # Comparing takes quadratic time.
     # difflib rates two swapped letters no better than a wrong one.
     shuffled = [candidate for candidate in by_lower if sorted(candidate) == sorted(name.lower())]
     if nearest := get_close_matches(name.lower(), shuffled, 1) or get_close_matches(
@@ -30,11 +49,27 @@ def explain(error: ValidationError) -> str:
     for fault in error.errors():
         place = ".".join(str(step) for step in fault["loc"])
         message = fault["msg"].removeprefix("Value error, ")
-        faults.append(f"{place}: {message}" if place else message)
+        faults.append(shorten(f"{place}: {message}" if place else message, 1000))
     return "; ".join(faults)
 
 
-class StrictModel(BaseModel):
+class FailFastModel(BaseModel):
+    """Validation of a list or dict stops at its first bad item.
+
+    By default pydantic keeps an error for every item, which takes far more memory than the input.
+    """
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        schema = handler(source)
+        for level in json_levels(schema):
+            for node in level:
+                if isinstance(node, dict) and node.get("type") in ("list", "tuple", "dict"):
+                    node["fail_fast"] = True
+        return schema
+
+
+class StrictModel(FailFastModel):
     """Refuses an unknown field, and names the nearest known one."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
@@ -46,5 +81,7 @@ class StrictModel(BaseModel):
             known = [field.alias or name for name, field in cls.model_fields.items()]
             for name in given:
                 if name not in known:
-                    raise ValueError(f"unknown field {name!r}; {suggest(str(name), known)}")
+                    raise ValueError(
+                        f"unknown field {shorten(repr(name))}; {suggest(str(name), known)}"
+                    )
         return given

@@ -7,6 +7,7 @@ a request and a site's part alike.
 
 import json
 from collections.abc import Callable
+from functools import cached_property
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -22,6 +23,9 @@ from plait.task.run import MODEL_FILE as MODEL_FILE
 from plait.task.run import MODEL_FORMAT
 
 Outputs = dict[str, NDArray[Any]]
+
+_DAMAGED = f"{MODEL_FILE} is damaged, or is not one of Plait's"
+_COVARIANCE = b',"covariance":[['
 
 
 class Rows:
@@ -46,17 +50,18 @@ class Model:
     def __init__(self, read: Callable[[str], bytes]) -> None:
         self._read = read
         self._artifacts: dict[str, bytes] = {}
-        saved = read(MODEL_FILE)
+        self._saved = read(MODEL_FILE)
         try:
-            document = json.loads(saved)
+            document = json.loads(_without_covariance(self._saved))
             if not (is_newer := document["format"] > MODEL_FORMAT):
                 self.algorithm: str = document["algorithm"]
                 self.version: str = document["version"]
-                self.result: dict[str, Any] = document["result"]
-                stored = self.result.get("encoding")
+                self.brief_result: dict[str, Any] = document["result"]
+                """`result`, perhaps without its `covariance`, which is slow to parse."""
+                stored = self.brief_result.get("encoding")
                 encoding = None if stored is None else Encoding.model_validate(stored)
         except (ValueError, KeyError, TypeError, AttributeError):
-            raise InputError(f"{MODEL_FILE} is damaged, or is not one of Plait's") from None
+            raise InputError(_DAMAGED) from None
         if is_newer:
             raise InputError(f"{MODEL_FILE} needs a newer Plait")
         if encoding is None:
@@ -65,6 +70,16 @@ class Model:
                 "prepared; the algorithm must return its matrix's encoding under that name"
             )
         self.encoding = encoding
+
+    @cached_property
+    def result(self) -> dict[str, Any]:
+        """The job's result document."""
+        if _COVARIANCE not in self._saved:
+            return self.brief_result
+        try:
+            return dict(json.loads(self._saved)["result"])
+        except ValueError:
+            raise InputError(_DAMAGED) from None
 
     @property
     def classes(self) -> list[Any] | None:
@@ -82,6 +97,15 @@ class Model:
         """A classifier's outputs, from a column of probabilities for each of `classes`."""
         chosen = np.array(self.classes, object)[probabilities.argmax(axis=1)]
         return {"predictions": chosen, "probabilities": probabilities}
+
+
+def _without_covariance(saved: bytes) -> bytes:
+    """The JSON without a member `covariance` that holds only numbers and precedes another."""
+    start = saved.find(_COVARIANCE)
+    end = saved.find(b'"', start + len(_COVARIANCE))
+    if start < 0 or not saved.endswith(b"]],", start, end) or saved.find(b"}", start, end) >= 0:
+        return saved
+    return saved[:start] + saved[end - 1 :]
 
 
 def class_names(levels: tuple[Any, ...]) -> list[Any]:

@@ -8,7 +8,7 @@ from plait.algorithms.glm.families import LINKS
 
 def predict_means(model: Model, rows: Rows) -> Outputs:
     """Each row's expected response. An aliased term counts as zero."""
-    result = model.result
+    result = model.brief_result
     scores = rows.times(np.array([term["estimate"] or 0.0 for term in result["terms"]]))
     scores = scores + rows.offset
     with np.errstate(all="ignore"):

@@ -1,0 +1,89 @@
+"""The coordinator behind a reverse proxy that serves it under a path prefix."""
+
+import re
+import shutil
+import socket
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urljoin
+
+import httpx
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from plait.api.client import Client
+from tests.support.cluster import Cluster, eventually
+
+MANUAL = (Path(__file__).parents[2] / "docs/operating.md").read_text()
+[LOCATION] = re.findall(r"```nginx\n(.*?)```", MANUAL, re.DOTALL)
+
+
+@contextmanager
+def nginx(folder, upstream):
+    """The address of the manual's `location` block, on a real nginx."""
+    program = shutil.which("nginx")
+    assert program, "this test needs nginx on PATH"
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    folders = "".join(f"{kind}_temp_path {folder};" for kind in kinds)
+    server = f"listen 127.0.0.1:{port}; {LOCATION.replace('http://127.0.0.1:8470', upstream)}"
+    (folder / "nginx.conf").write_text(
+        f"daemon off; master_process off; pid {folder}/pid; events {{}}"
+        f"http {{ access_log off; {folders} server {{ {server} }} }}"
+    )
+    with subprocess.Popen([program, "-e", "stderr", "-c", folder / "nginx.conf"]) as process:
+        try:
+            eventually((folder / "pid").exists, "nginx", timeout=10)
+            yield f"http://127.0.0.1:{port}/plait"
+        finally:
+            process.kill()
+
+
+@pytest.mark.slow
+def test_every_address_works_behind_nginx(cluster, study, tmp_path):
+    with nginx(tmp_path, cluster.url) as url, cluster.http_as(cluster.token) as http:
+        for _ in range(2):
+            created = http.post(f"{url}/v1/jobs", json=study | {"name": "behind nginx"})
+            assert created.headers["Location"] == f"/plait/v1/jobs/{created.json()['id']}"
+            job = http.get(urljoin(url, created.headers["Location"]), params={"wait": 60}).json()
+            assert job["state"] == "succeeded"
+
+        first = http.get(f"{url}/v1/jobs/?limit=1", follow_redirects=True)
+        assert first.url == f"{url}/v1/jobs?limit=1"
+        second = http.get(first.url.copy_add_param("cursor", first.json()["next"])).json()
+        with Client(url, cluster.token) as client:
+            assert [j.id for j in client.jobs()][:2] == [job["id"], second["items"][0]["id"]]
+            assert len(client.job(job["id"]).predict([{"x": 1}])["predictions"]) == 1
+
+        [named] = re.findall(r"url: '(.*?)'", http.get(f"{url}/docs").text)
+        document = urljoin(f"{url}/docs", named)
+        [server] = http.get(document).json()["servers"]
+        assert urljoin(document, server["url"]) == f"{url}/"
+
+        with (
+            sync_playwright() as playwright,
+            playwright.chromium.launch(executable_path=shutil.which("chromium")) as browser,
+        ):
+            page = browser.new_page()
+            page.goto(url)
+            page.get_by_label("Token").fill(cluster.token)
+            page.get_by_role("button", name="Sign in").click()
+            page.get_by_role("link", name="behind nginx").first.click()
+            expect(page.get_by_role("heading", name="y ~ x")).to_be_visible(timeout=30_000)
+
+
+@pytest.mark.slow
+def test_the_public_urls_path_is_the_prefix_whether_or_not_the_proxy_strips_it(tmp_path, redis_url):
+    with Cluster(tmp_path, redis_url, public_url="https://example.org/a/b/") as cluster:
+        for path in ("/v1/jobs/", "/a/b/v1/jobs/"):
+            assert cluster.http.get(path).headers["Location"] == "/a/b/v1/jobs"
+        assert cluster.http.get("/a/b/v1/jobs").json()["items"] == []
+        assert httpx.get(f"{cluster.url}/a/b/v1/jobs", trust_env=False).status_code == 401
+
+
+@pytest.mark.parametrize("prefix", ["//example.org", "https://example.org", "/a b", "/\\a"])
+def test_a_prefix_that_is_no_plain_path_is_ignored(cluster, prefix):
+    answer = cluster.http.get("/v1/jobs/", headers={"X-Forwarded-Prefix": prefix})
+    assert answer.headers["Location"] == f"{cluster.url}/v1/jobs"
