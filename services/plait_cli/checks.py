@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 import redis
 
 from plait.api.connection import PROXY_LIMIT_ADVICE, Connection
-from plait.api.credentials import RedisStatus, Status
 from plait.api.errors import ApiError, UnreachableError, explain_certificate
+from plait.api.schemas import RedisStatus, Status
 from plait.api.work import PROTOCOL
 from plait.errors import InputError, PlaitError
 from plait.policy import load_policy

@@ -5,33 +5,29 @@ from typing import Any
 
 from fastapi import Depends, FastAPI
 
-from plait.api.predictions import PredictRequest
-from plait.api.schemas import Problem
+from plait.api.schemas import PredictRequest, Problem
 from plait_coordinator.coordinator import Coordinator
-from plait_coordinator.gate import Gate
-from plait_coordinator.prefix import PrefixMiddleware
+from plait_coordinator.middleware import AuthMiddleware, PrefixMiddleware
 from plait_coordinator.problems import MEDIA_TYPE, handle_errors
 from plait_coordinator.routes import (
     credentials,
-    dashboard,
     datasets,
-    embeddings,
     files,
     jobs,
+    models,
     outputs,
-    predictions,
-    probes,
+    public,
     tasks,
     workers,
 )
-from plait_coordinator.routes.callers import identify
+from plait_coordinator.routes.dependencies import identify
 
 _PROBLEM = {
     "description": "A problem",
     "content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}},
 }
 _ERRORS: dict[int | str, dict[str, Any]] = {"4XX": _PROBLEM, "5XX": _PROBLEM}
-_GUARDED = (jobs, outputs, predictions, embeddings, datasets, files, credentials, workers, tasks)
+_NEED_A_TOKEN = (jobs, outputs, models, datasets, files, credentials, workers, tasks)
 
 
 class _App(FastAPI):
@@ -54,10 +50,9 @@ def create_app(coordinator: Coordinator) -> FastAPI:
     )
     app.state.coordinator = coordinator
     handle_errors(app)
-    app.add_middleware(Gate, coordinator=coordinator)
+    app.add_middleware(AuthMiddleware, coordinator=coordinator)
     app.add_middleware(PrefixMiddleware, coordinator=coordinator)
-    for routes in _GUARDED:
+    for routes in _NEED_A_TOKEN:
         app.include_router(routes.router, prefix="/v1", dependencies=[Depends(identify)])
-    app.include_router(probes.router)
-    app.include_router(dashboard.router)
+    app.include_router(public.router)
     return app

@@ -1,4 +1,4 @@
-"""The coordinator's parts, and the loops that run beside its routes."""
+"""The coordinator's components, and the background loops that run beside its routes."""
 
 import asyncio
 import logging
@@ -7,15 +7,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 
-from plait_coordinator.changes import WORKERS, Changes
 from plait_coordinator.dispatcher import Dispatcher
 from plait_coordinator.lifecycle.events import Ticked, WorkerGone
+from plait_coordinator.notifier import WORKERS, Notifier
 from plait_coordinator.predictor import Predictor
-from plait_coordinator.redis_watch import RedisWatch
-from plait_coordinator.retention import remove_old_jobs
-from plait_coordinator.roster import Roster
+from plait_coordinator.redis_monitor import RedisMonitor
 from plait_coordinator.settings import Settings, admin_token
-from plait_coordinator.store import Store
+from plait_coordinator.store import CoordinatorStore
+from plait_coordinator.worker_registry import WorkerRegistry
 
 log = logging.getLogger(__name__)
 
@@ -28,19 +27,21 @@ class Coordinator:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.admin_token = admin_token(settings.state, settings.admin_token)
-        self.store = Store(settings.state, settings.database_url)
-        self.changes = Changes()
+        self.store = CoordinatorStore(settings.state, settings.database_url)
+        self.notifier = Notifier()
         self.predictor = Predictor()
-        self.redis = RedisWatch(settings, lambda: self.dispatcher.running.values())
-        self.roster = Roster(self.store.workers, settings.lease)
-        self.dispatcher: Dispatcher = Dispatcher(self.store, self.roster, self.redis, self.changes)
+        self.redis = RedisMonitor(settings, lambda: self.dispatcher.running.values())
+        self.workers = WorkerRegistry(self.store.database, settings.lease)
+        self.dispatcher: Dispatcher = Dispatcher(
+            self.store, self.workers, self.redis, self.notifier
+        )
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        turns: list[Callable[[], Awaitable[None]]] = [self._tick, self._watch]
+        actions: list[Callable[[], Awaitable[None]]] = [self._tick, self._check_redis_and_disk]
         if self.settings.keep_days is not None:
-            turns.append(partial(remove_old_jobs, self.store, self.settings.keep_days))
-        loops = [asyncio.create_task(self._repeat(turn)) for turn in turns]
+            actions.append(partial(remove_old_jobs, self.store, self.settings.keep_days))
+        loops = [asyncio.create_task(self._repeat(action)) for action in actions]
         try:
             yield
         finally:
@@ -51,15 +52,15 @@ class Coordinator:
             self.store.close()
 
     def workers_changed(self) -> None:
-        self.changes.announce(WORKERS)
+        self.notifier.notify(WORKERS)
         self.dispatcher.schedule()
 
-    async def _repeat(self, turn: Callable[[], Awaitable[None]]) -> None:
+    async def _repeat(self, action: Callable[[], Awaitable[None]]) -> None:
         while True:
             try:
-                await turn()
+                await action()
             except Exception:
-                # Most likely the database is away. Nothing has changed, so the next turn redoes it.
+                # Most likely the database is down. Nothing was changed, so it is safe to retry.
                 log.exception("the coordinator's upkeep failed, and will be tried again")
                 self.store.folder.release_reserve()
                 await asyncio.sleep(1)
@@ -69,18 +70,38 @@ class Coordinator:
         await asyncio.sleep(_TICK_SECONDS)
         if abs(time.time() - before - _TICK_SECONDS) > self.settings.lease / 2:
             # This process was frozen or starved, or the clock was set.
-            self.roster.renew_all()
-            self.dispatcher.wake()
-        for worker in self.roster.expired():
-            self.dispatcher.tell_running(WorkerGone(worker, left=False))
-            self.roster.members[worker].state = "lost"
+            self.workers.renew_all()
+            self.dispatcher.restart_timers()
+        for worker in self.workers.expired():
+            self.dispatcher.apply_to_running(WorkerGone(worker, left=False))
+            self.workers.members[worker].state = "lost"
             log.warning("worker %s is lost: its lease ran out", worker)
-        self.dispatcher.tell_running(Ticked())
+        self.dispatcher.apply_to_running(Ticked())
         self.dispatcher.schedule()
-        self.roster.forget_the_long_lost()
+        self.workers.remove_long_lost()
 
-    async def _watch(self) -> None:
-        await self.redis.visit()
+    async def _check_redis_and_disk(self) -> None:
+        await self.redis.check()
         self.store.folder.restore_reserves()
         self.dispatcher.schedule()
-        await self.redis.rest()
+        await self.redis.wait_for_next_check()
+
+
+_PAGE = 100
+_MAX_SWEEP_INTERVAL = 600.0
+
+
+async def remove_old_jobs(store: CoordinatorStore, keep_days: float) -> None:
+    """Delete the jobs that ended over `keep_days` ago, then sleep until the next sweep."""
+    keep_seconds = keep_days * 86400
+    cutoff, after = time.time() - keep_seconds, 0
+    while jobs := [
+        job for job in store.jobs.oldest(_PAGE, after) if job.submission.created_at < cutoff
+    ]:
+        for job in jobs:
+            if job.state.ended_at is not None and job.state.ended_at < cutoff:
+                store.delete_job(job.id)
+                log.info("job %s: removed after %g days", job.id, keep_days, extra={"job": job.id})
+                await asyncio.sleep(0)
+        after = jobs[-1].number
+    await asyncio.sleep(min(keep_seconds / 4, _MAX_SWEEP_INTERVAL))

@@ -1,7 +1,7 @@
 """The history of the metrics that a job's rank 0 reports.
 
-Heartbeats sample it. A sample is kept only if its step is a fiftieth beyond the last one kept, so a
-curve stays short, and rarely costs a write, however long the job runs.
+Each heartbeat offers a sample, which is kept only if its step is 2% past the last one kept. So a
+curve stays short and is rarely written, however long the job runs.
 """
 
 from plait.api.schemas import Curve
@@ -19,7 +19,7 @@ def _samples(journal: Journal, job: str) -> list[Sample]:
 
 
 def _up_to(samples: list[Sample], progress: Progress) -> list[Sample]:
-    """After a rollback, the samples from the lost steps go."""
+    """The samples, ending with `progress`. Those of steps that were rolled back are dropped."""
     earlier = [sample for sample in samples if sample[0] < progress.step]
     return [*earlier, (progress.step, dict(progress.metrics))]
 

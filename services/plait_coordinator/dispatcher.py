@@ -1,7 +1,7 @@
 """Feeds events to the lifecycle, and carries out what it commands.
 
 Live jobs are held in memory and written through to the store. Memory changes only after the store
-has committed, so no worker or user ever hears of something that a crash could take back.
+has committed, so no worker or user ever sees a change that a crash could undo.
 """
 
 import json
@@ -15,34 +15,40 @@ from functools import partial
 
 from plait.api.schemas import Awaited, Failure
 from plait.api.work import Start, TaskId
-from plait_coordinator.changes import Changes
 from plait_coordinator.dataset_warnings import PartReports
 from plait_coordinator.lifecycle import events
 from plait_coordinator.lifecycle.rules import advance
 from plait_coordinator.lifecycle.state import JobState
 from plait_coordinator.metrics import Metrics
-from plait_coordinator.placement import Demand, Planner
-from plait_coordinator.redis_watch import RedisWatch
-from plait_coordinator.roster import Roster
-from plait_coordinator.store import Store
+from plait_coordinator.notifier import Notifier
+from plait_coordinator.placement import Planner, Requirements
+from plait_coordinator.redis_monitor import RedisMonitor
+from plait_coordinator.store import CoordinatorStore
 from plait_coordinator.store.blobs import RESULT
 from plait_coordinator.store.jobs import StoredJob, Submission
+from plait_coordinator.worker_registry import WorkerRegistry
 
 log = logging.getLogger(__name__)
 
-# What these change is told again by the next heartbeat, so it is not worth a write of its own.
-_FLEETING = (events.Progressed, events.Ticked, events.Woke)
+# The next heartbeat or tick repeats what these events change, so they cause no database write.
+_NOT_STORED = (events.Progressed, events.Ticked, events.CoordinatorBack)
 _RECENT_JOBS = 50
 
 
 class Dispatcher:
-    """`waiting` says, for each job that needs workers, why it has none."""
+    """`live` has the jobs that have not ended. `waiting` says why a job has no workers yet."""
 
-    def __init__(self, store: Store, roster: Roster, redis: RedisWatch, changes: Changes) -> None:
+    def __init__(
+        self,
+        store: CoordinatorStore,
+        workers: WorkerRegistry,
+        redis: RedisMonitor,
+        notifier: Notifier,
+    ) -> None:
         self._store = store
-        self._roster = roster
+        self._roster = workers
         self._redis = redis
-        self._changes = changes
+        self._notifier = notifier
         self.metrics = Metrics()
         self.live = {job.id: job for job in store.jobs.live()}
         self.waiting: dict[str, list[Awaited]] = {}
@@ -51,7 +57,7 @@ class Dispatcher:
         self._new: list[str] = []
         self._planner, self._plan_expires = Planner([]), math.inf
         self._planned_for: object = None
-        self.wake()
+        self.restart_timers()
         # The last coordinator may have died between ending an attempt and clearing up after it.
         for job in store.jobs.last_ended(_RECENT_JOBS):
             redis.clear(job, None)
@@ -61,49 +67,49 @@ class Dispatcher:
 
     def add(self, submission: Submission, state: JobState, key: str | None) -> None:
         origin = f", to resume job {submission.resumed_from}" if submission.resumed_from else ""
-        note = events.Note("queued", f"accepted from {submission.submitted_by}{origin}")
+        note = events.RecordEvent("queued", f"accepted from {submission.submitted_by}{origin}")
         with self._store.transaction():
             job = self._store.jobs.add(submission, state, key)
             self._store.journal.add_event(job.id, state, note, submission.created_at)
-            self._store.database.after_commit(partial(self._publish, job, [note]))
+            self._store.database.after_commit(partial(self._after_commit, job, [note]))
 
-    def tell(self, job_id: str, event: events.Event) -> None:
-        """Apply an event to a job, unless that has ended. At most once a job in a transaction."""
+    def apply(self, job_id: str, event: events.Event) -> None:
+        """Apply an event to a job that has not ended. Call it once per job in a transaction."""
         if (job := self.live.get(job_id)) is None:
             return
         now = time.time()
         state, commands = advance(job.state, event, now, self._roster.lease)
         changed = job._replace(state=state)
-        if not commands and (isinstance(event, _FLEETING) or state == job.state):
-            self._remember(changed)
+        if not commands and (isinstance(event, _NOT_STORED) or state == job.state):
+            self._update_memory(changed)
             return
         with self._store.transaction():
             self._store.jobs.save(job_id, state)
             for command in commands:
-                if isinstance(command, events.Note):
+                if isinstance(command, events.RecordEvent):
                     self._store.journal.add_event(job_id, state, command, now)
                 elif isinstance(command, events.KeepCheckpoints):
                     self._store.blobs.keep_checkpoints(job_id, command.keep)
             if state.ended:
-                self._settle_dataset(changed)
-            self._store.database.after_commit(partial(self._publish, changed, commands))
+                self._record_inspection(changed)
+            self._store.database.after_commit(partial(self._after_commit, changed, commands))
 
     def start_task(self, task: TaskId, start: Start) -> None:
         """Record what a live task found in its part, and warn of mistakes that it shows."""
         if task.job not in self._reports:
             self._reports[task.job] = PartReports(self.live[task.job].submission)
         for warning in self._reports[task.job].add(task.rank, start):
-            self.tell(task.job, events.Warned(warning))
-        self.tell(task.job, events.Started(task.attempt, task.rank, start))
+            self.apply(task.job, events.Warned(warning))
+        self.apply(task.job, events.Started(task.attempt, task.rank, start))
 
-    def tell_running(self, event: events.Event) -> None:
+    def apply_to_running(self, event: events.Event) -> None:
         for job in list(self.running):
-            self.tell(job, event)
+            self.apply(job, event)
 
-    def wake(self) -> None:
+    def restart_timers(self) -> None:
         """Restart every job's timers, after the coordinator itself was away."""
         for job in list(self.live):
-            self.tell(job, events.Woke())
+            self.apply(job, events.CoordinatorBack())
 
     def schedule(self) -> None:
         """Start each waiting job that can start.
@@ -126,12 +132,12 @@ class Dispatcher:
                 reason = f"pausing before the next attempt: {job.state.attempts[-1].ending}"
                 self.waiting[job.id] = [Awaited(reason=reason)]
                 self._plan_expires = min(self._plan_expires, job.state.not_before)
-            elif isinstance(answer := self._planner.place(_demand(job)), list):
+            elif isinstance(answer := self._planner.place(_requirements(job)), list):
                 self.waiting[job.id] = answer
             else:
                 for warning in self._redis.warnings:
-                    self.tell(job.id, events.Warned(warning))
-                self.tell(job.id, answer)
+                    self.apply(job.id, events.Warned(warning))
+                self.apply(job.id, answer)
         if jobs:
             busy = self.busy()
             offers = [replace(offer, busy=busy[offer.worker]) for offer in offers]
@@ -139,18 +145,18 @@ class Dispatcher:
 
     def busy(self) -> Counter[str]:
         """How many tasks each worker holds."""
-        return Counter(worker for worker, _ in self._held())
+        return Counter(worker for worker, _ in self._placed_tasks())
 
     def tasks_of(self, worker: str) -> list[TaskId]:
-        return [task for holder, task in self._held() if holder == worker]
+        return [task for holder, task in self._placed_tasks() if holder == worker]
 
-    def _held(self) -> Iterator[tuple[str, TaskId]]:
+    def _placed_tasks(self) -> Iterator[tuple[str, TaskId]]:
         for job in self.running.values():
             for rank, task in enumerate(job.state.tasks):
                 if task.live and task.worker is not None:
                     yield task.worker, TaskId(job.id, job.state.attempt, rank)
 
-    def _remember(self, job: StoredJob) -> None:
+    def _update_memory(self, job: StoredJob) -> None:
         if (old := self.live.get(job.id)) is None:
             self._new.append(job.id)
         else:
@@ -164,32 +170,32 @@ class Dispatcher:
         if job.state.ended:
             del self.live[job.id]
 
-    def _publish(self, job: StoredJob, commands: list[events.Command]) -> None:
-        self._remember(job)
+    def _after_commit(self, job: StoredJob, commands: list[events.Command]) -> None:
+        self._update_memory(job)
         for command in commands:
-            if isinstance(command, events.ClearGroup):
+            if isinstance(command, events.DeleteRedisKeys):
                 self._redis.clear(job.id, command.attempt)
-            elif isinstance(command, events.Note):
+            elif isinstance(command, events.RecordEvent):
                 about = {"job": job.id, "attempt": job.state.attempt or None, "rank": command.rank}
                 log.info("job %s: %s", job.id, command.message, extra=about)
-        self._changes.announce(job.id, *{task.worker for task in job.state.tasks if task.worker})
+        self._notifier.notify(job.id, *{task.worker for task in job.state.tasks if task.worker})
 
-    def _settle_dataset(self, job: StoredJob) -> None:
-        """If the job inspected a dataset, give the dataset what it found."""
+    def _record_inspection(self, job: StoredJob) -> None:
+        """If the job inspected a registered dataset, store the outcome with that dataset."""
         if (dataset := self._store.datasets.inspected_by(job.id)) is None:
             return
         result = self._store.blobs.get(job.id, "result", RESULT)
         if job.state.state == "succeeded" and result is not None:
             found = json.loads(self._store.folder.path(result).read_bytes())
-            news = {"state": "ready", "schema_": found.get("schema")}
-            news |= {"map": found.get("map"), "parts": found.get("parts")}
+            update = {"state": "ready", "schema_": found.get("schema")}
+            update |= {"map": found.get("map"), "parts": found.get("parts")}
         else:
             cancelled = Failure(kind="Cancelled", message="the inspection was cancelled")
-            news = {"state": "failed", "error": job.state.error or cancelled}
-        self._store.datasets.put(dataset.model_copy(update=news))
+            update = {"state": "failed", "error": job.state.error or cancelled}
+        self._store.datasets.put(dataset.model_copy(update=update))
 
 
-def _demand(job: StoredJob) -> Demand:
+def _requirements(job: StoredJob) -> Requirements:
     anywhere = job.submission.dataset is None
     sites = tuple(None if anywhere else task.site for task in job.state.tasks)
-    return Demand(job.submission.spec.algorithm, sites)
+    return Requirements(job.submission.spec.algorithm, sites)

@@ -1,6 +1,5 @@
-"""A stored job as users and workers are shown it."""
+"""Builds the API's documents from a stored job."""
 
-from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
@@ -23,25 +22,17 @@ def job_document(coordinator: Coordinator, job: StoredJob) -> Job:
         attempt=max(1, state.attempt),
         step=max(task.progress.step for task in state.tasks),
         checkpoint_step=state.checkpoint.step if state.checkpoint else None,
-        waiting_for=waiting or _awaited(state),
+        waiting_for=waiting or [_waited_for(state, rank) for rank in state.awaited()],
         metrics=state.tasks[0].progress.metrics | {"bytes_sent": state.bytes_sent},
         warnings=list(state.warnings),
         error=state.error,
         tasks=[
-            TaskStatus(
-                rank=rank,
-                site=task.site,
-                path=task.path,
-                worker=task.worker,
-                state=task.phase,
-                step=task.progress.step,
-                bytes_sent=task.progress.bytes_sent,
-            )
+            TaskStatus(rank=rank, state=task.phase, **vars(task), **vars(task.progress))
             for rank, task in enumerate(state.tasks)
         ],
-        created_at=_time(submission.created_at),
-        started_at=_time(state.attempts[0].started_at) if state.attempts else None,
-        ended_at=_time(state.ended_at) if state.ended_at else None,
+        created_at=submission.created_at,
+        started_at=state.attempts[0].started_at if state.attempts else None,
+        ended_at=state.ended_at,
         resumed_from=submission.resumed_from,
         spec=_spec(submission),
     )
@@ -55,26 +46,9 @@ def manifest(coordinator: Coordinator, job: StoredJob) -> Manifest:
         spec=_spec(job.submission),
         seed=job.submission.spec.seed,
         versions={"coordinator": version("plait")},
-        tasks=[
-            ManifestTask(
-                rank=rank,
-                site=task.site,
-                path=task.path,
-                fingerprint=task.fingerprint,
-                environment=task.environment,
-            )
-            for rank, task in enumerate(state.tasks)
-        ],
+        tasks=[ManifestTask(rank=rank, **vars(task)) for rank, task in enumerate(state.tasks)],
         attempts=[
-            ManifestAttempt(
-                number=number,
-                from_step=attempt.from_step,
-                workers=list(attempt.workers),
-                started_at=_time(attempt.started_at),
-                ended_at=_time(attempt.ended_at) if attempt.ended_at else None,
-                ending=attempt.ending,
-            )
-            for number, attempt in enumerate(state.attempts, start=1)
+            ManifestAttempt(number=n, **vars(each)) for n, each in enumerate(state.attempts, 1)
         ],
         resumed_from=job.submission.resumed_from,
         warnings=list(state.warnings),
@@ -103,22 +77,12 @@ def assignment(coordinator: Coordinator, job: StoredJob, task: TaskId) -> Assign
     )
 
 
-def _awaited(state: JobState) -> list[Awaited]:
-    return [
-        Awaited(
-            site=state.tasks[rank].site,
-            rank=rank,
-            reason=f"the other ranks wait for {state.describe(rank)}",
-        )
-        for rank in state.awaited()
-    ]
+def _waited_for(state: JobState, rank: int) -> Awaited:
+    reason = f"the other ranks wait for {state.describe(rank)}"
+    return Awaited(site=state.tasks[rank].site, rank=rank, reason=reason)
 
 
 def _spec(submission: Submission) -> dict[str, Any]:
-    """The job with its defaults, parts and shares spelled out. Submitted again, it repeats."""
+    """The job with its defaults, parts and shares filled in, so that it can be resubmitted."""
     spec = submission.spec.model_copy(update={"dataset": submission.dataset})
     return spec.model_dump(mode="json", exclude_none=True)
-
-
-def _time(seconds: float) -> datetime:
-    return datetime.fromtimestamp(seconds, UTC)

@@ -11,7 +11,7 @@ _BLOCK_BYTES = 1 << 20
 
 
 class Embedding:
-    """Line i of `ids` names row i of `vectors`. Files that are no such pair raise ValueError."""
+    """Line i of `ids` names row i of `vectors`. Raises ValueError if they do not match."""
 
     def __init__(self, ids: Path, vectors: Path) -> None:
         self._ids, self._path = ids, vectors
@@ -27,7 +27,7 @@ class Embedding:
             raise ValueError("the vectors are cut short")
 
     def _lines(self) -> Iterator[tuple[int, bytes]]:
-        """Runs of whole lines, each with the row of its first."""
+        """Blocks of whole lines, each with the row number of its first line."""
         row = 0
         with self._ids.open("rb") as file:
             while block := file.read(_BLOCK_BYTES) + file.readline():
@@ -65,15 +65,17 @@ class Embedding:
 
     def nearest(self, row: int, k: int) -> list[tuple[str, float]]:
         """The `k` other nodes of the highest cosine, best first. Ties go by the files' order."""
-        query, step = _units(self.vectors(row))[0], max(_BLOCK_BYTES // self._row_bytes, 1)
+        query, step = _unit_vectors(self.vectors(row))[0], max(_BLOCK_BYTES // self._row_bytes, 1)
         runs = range(0, self._count, step)
-        cosines = np.concatenate([(_units(self.vectors(at, step)) * query).sum(1) for at in runs])
+        cosines = np.concatenate(
+            [(_unit_vectors(self.vectors(at, step)) * query).sum(1) for at in runs]
+        )
         cosines = cosines.clip(-1, 1)
         best = [int(at) for at in np.argsort(-cosines, kind="stable")[: k + 1] if at != row][:k]
         names = self.names(best)
         return [(names[at], float(cosines[at])) for at in best]
 
 
-def _units(vectors: NDArray[Any]) -> NDArray[Any]:
+def _unit_vectors(vectors: NDArray[Any]) -> NDArray[Any]:
     lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
     return np.asarray(vectors / np.where(lengths > 0, lengths, 1)[:, None])

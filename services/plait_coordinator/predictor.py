@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from plait.api.predictions import PredictRequest
+from plait.api.schemas import PredictRequest
 from plait.errors import InputError
 from plait.spec.strict import explain
 

@@ -15,7 +15,7 @@ from plait.api.schemas import Problem
 from plait.errors import InputError
 from plait.spec.job import NAME_PATTERN, NAME_RULE
 from plait.spec.strict import shorten
-from plait_coordinator.store.folder import DiskFullError
+from plait_coordinator.store.blobs import ArtifactDiskFullError
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,13 @@ _MAX_DETAIL = 2000
 
 
 def handle_errors(app: FastAPI) -> None:
-    expected = (HTTPException, RequestValidationError, InputError, DiskFullError, ClientDisconnect)
+    expected = (
+        HTTPException,
+        RequestValidationError,
+        InputError,
+        ArtifactDiskFullError,
+        ClientDisconnect,
+    )
     for kind in (*expected, OperationalError, InterfaceError, Exception):
         app.add_exception_handler(kind, _answer)
 
@@ -43,7 +49,7 @@ async def _answer(request: Request, error: Exception) -> JSONResponse:
             return problem(422, _explain(error))
         case InputError():
             return problem(422, str(error))
-        case DiskFullError():
+        case ArtifactDiskFullError():
             return problem(507, str(error))
         case ClientDisconnect():
             return problem(400, "the request was cut off")

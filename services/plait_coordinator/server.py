@@ -26,24 +26,30 @@ def serve(
 ) -> None:
     """Serve until SIGTERM or SIGINT, on `listener` if it is given.
 
-    Once connections are taken, the URL goes to `on_ready` and to `url` in the state folder.
+    Once it accepts connections, it writes its URL to the state folder and calls `on_ready`.
     """
-    for chatty in ("alembic", "uvicorn.error"):
-        logging.getLogger(chatty).setLevel(logging.WARNING)
+    for noisy in ("alembic", "uvicorn.error"):
+        logging.getLogger(noisy).setLevel(logging.WARNING)
     _check_tls(settings)
-    with _claim(settings.state), listener or _listen(settings.host, settings.port) as listening:
+    with _lock(settings.state), listener or _listen(settings.host, settings.port) as listening:
         # Accepted sockets inherit this. Without it each reply's body would wait for a delayed ACK.
         listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         url = _url(listening, tls=settings.tls_cert is not None)
         coordinator = Coordinator(settings)
 
-        def announce() -> None:
-            draft = settings.state / ".url"
-            draft.write_text(f"{url}\n")
-            draft.replace(settings.state / "url")
-            log.info("the coordinator listens at %s", url)
-            if on_ready is not None:
-                on_ready(url)
+        class Server(uvicorn.Server):
+            async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+                await super().startup(sockets)
+                draft = settings.state / ".url"
+                draft.write_text(f"{url}\n")
+                draft.replace(settings.state / "url")
+                log.info("the coordinator listens at %s", url)
+                if on_ready is not None:
+                    on_ready(url)
+
+            async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+                coordinator.notifier.close()
+                await super().shutdown(sockets)
 
         config = uvicorn.Config(
             create_app(coordinator),
@@ -56,32 +62,16 @@ def serve(
             ssl_certfile=settings.tls_cert,
             ssl_keyfile=settings.tls_key,
         )
-        server = _Server(config, announce, coordinator.changes.close)
+        server = Server(config)
         # uvicorn raises a signal again once it has stopped, for the handler that it found.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, server.handle_exit)
         server.run([listening])
 
 
-class _Server(uvicorn.Server):
-    def __init__(
-        self, config: uvicorn.Config, started: Callable[[], None], stopping: Callable[[], None]
-    ) -> None:
-        super().__init__(config)
-        self._on_start, self._on_stop = started, stopping
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        self._on_start()
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._on_stop()
-        await super().shutdown(sockets)
-
-
 @contextmanager
-def _claim(state: Path) -> Iterator[None]:
-    """Two coordinators on one folder would each take the other's files for strays."""
+def _lock(state: Path) -> Iterator[None]:
+    """Lock the state folder. Two coordinators would delete each other's files as orphans."""
     try:
         state.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = (state / "lock").open("a")

@@ -16,7 +16,8 @@ class Settings:
     """`state` is the folder for artifacts and, without a `database_url`, for the database.
 
     `ca` is the authority of Redis's certificate. `task_users` says whether each task gets a Redis
-    ACL user: where Redis allows it, on pain of running no job, or never. `max_upload` is in MiB.
+    ACL user: `auto` if Redis allows it, `required` to start no job without, or `off`.
+    `max_upload` is in MiB.
     """
 
     state: Path
@@ -61,15 +62,15 @@ def admin_token(state: Path, given: str | None = None, *, create: bool = True) -
             f"{state} holds no admin token: no coordinator has run there, "
             "or it was given its token in PLAIT_ADMIN_TOKEN"
         )
-    return _kept_secret(path)
+    return _stored_secret(path)
 
 
 def redis_secret(state: Path) -> str:
-    """What the passwords of tasks' Redis users are derived from."""
-    return _kept_secret(state / "redis-secret")
+    """The secret from which the passwords of tasks' Redis users are derived."""
+    return _stored_secret(state / "redis-secret")
 
 
-def _kept_secret(path: Path) -> str:
+def _stored_secret(path: Path) -> str:
     if not path.exists():
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         draft = path.with_name(f".{path.name}-{os.getpid()}")

@@ -66,22 +66,26 @@ def predict(
     for one that is not installed.
     """
     x, offset = _encode(model, rows, read, unknown)
-    is_whole = np.isfinite(x @ np.zeros(x.shape[1]) + offset)
-    whole = Rows(x if is_whole.all() else x[is_whole], (offset + np.zeros(x.shape[0]))[is_whole])
+    is_complete = np.isfinite(x @ np.zeros(x.shape[1]) + offset)
+    complete = Rows(
+        x if is_complete.all() else x[is_complete], (offset + np.zeros(x.shape[0]))[is_complete]
+    )
     with np.errstate(over="ignore", invalid="ignore"):
         outputs = apply(
-            algorithm or find_algorithm(model.algorithm), model, whole, int(is_whole.sum())
+            algorithm or find_algorithm(model.algorithm), model, complete, int(is_complete.sum())
         )
-    document = {name: _spread(values, is_whole) for name, values in outputs.items()}
+    document = {
+        name: _with_none_for_incomplete(values, is_complete) for name, values in outputs.items()
+    }
     if classes := model.classes or ("probabilities" in outputs and model.encoding.label and [0, 1]):
         document["classes"] = classes
     return document
 
 
-def _spread(values: NDArray[Any], is_whole: NDArray[np.bool_]) -> list[Any]:
+def _with_none_for_incomplete(values: NDArray[Any], is_complete: NDArray[np.bool_]) -> list[Any]:
     is_plain = values.dtype.kind != "O" and (values.dtype.kind != "f" or np.isfinite(values).all())
     found = iter(values.tolist() if is_plain else to_plain(values))
-    return [next(found) if whole else None for whole in is_whole.tolist()]
+    return [next(found) if complete else None for complete in is_complete.tolist()]
 
 
 def _encode(
@@ -94,7 +98,7 @@ def _encode(
     if isinstance(rows, list | np.ndarray):
         rows = _named(rows, needed := input_columns(model))
         if isinstance(rows, list) and encoding.sparse_columns:
-            x = encoding.build({}, _from_entries(rows, encoding), len(rows))
+            x = encoding.build({}, _sparse_matrix(rows, encoding), len(rows))
             in_offsets = [n for coded in encoding.offsets for n in names_in(coded.expression)]
             offset = encoding.offset(_as_columns(rows, in_offsets)) if encoding.offsets else 0.0
             return rescale(x, encoding.center, encoding.scale), offset
@@ -139,7 +143,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not abs(value) > sys.float_info.max
 
 
-def _from_entries(rows: Sequence[Mapping[str, Any]], encoding: Encoding) -> sparse.csr_array:
+def _sparse_matrix(rows: Sequence[Mapping[str, Any]], encoding: Encoding) -> sparse.csr_array:
     """Rows for a model of sparse data, in which a column that is not named is zero."""
     places = {name: at for at, name in enumerate(encoding.sparse_columns)}
     known = Names([[*places, *(name for name in encoding.types if name not in places)]])

@@ -3,7 +3,7 @@
 import pytest
 
 from plait.api.errors import JobError
-from plait_coordinator.lifecycle.endings import FRUITLESS_ATTEMPTS
+from plait_coordinator.lifecycle.rules import ATTEMPTS_WITHOUT_CHECKPOINT
 from tests.support.cluster import Cluster, eventually
 from tests.support.command import install_algorithms
 from tests.support.held import held_job
@@ -72,5 +72,5 @@ def test_a_job_whose_attempts_all_end_before_a_checkpoint_is_given_up(cluster):
     cluster.add_worker("north")
     spec = {"algorithm": "misbehave", "tasks": 1, "params": {"how": "lose_redis", "rank": 0}}
     job = cluster.client.submit(spec | {"max_failures": 0}).wait(120)
-    assert (job.error.kind, job.attempt) == ("NoProgress", FRUITLESS_ATTEMPTS)
+    assert (job.error.kind, job.attempt) == ("NoProgress", ATTEMPTS_WITHOUT_CHECKPOINT)
     assert "reached no new checkpoint" in job.error.message

@@ -27,7 +27,7 @@ def coordinator(tmp_path):
 
 
 def join(coordinator, site, slots=1):
-    coordinator.roster.register(site, Registration(**registration(site, slots)))
+    coordinator.workers.register(site, Registration(**registration(site, slots)))
     coordinator.workers_changed()
 
 
@@ -56,7 +56,7 @@ def test_a_waiting_job_is_placed_once_until_something_changes(coordinator, monke
 
     join(coordinator, "offline")
     assert "site 'a' is busy" in coordinator.dispatcher.waiting["j0"][0].reason
-    coordinator.dispatcher.tell("runs", Ended(1, 0, Outcome(ending="succeeded")))
+    coordinator.dispatcher.apply("runs", Ended(1, 0, Outcome(ending="succeeded")))
     coordinator.dispatcher.schedule()
     assert list(coordinator.dispatcher.running) == ["j0"]
 
@@ -67,7 +67,7 @@ def test_a_new_job_cannot_take_held_slots_until_their_holder_is_cancelled(coordi
     submit(coordinator, "large", "a", "a")
     submit(coordinator, "small", "a")
     assert list(coordinator.dispatcher.running) == ["first"]
-    coordinator.dispatcher.tell("large", Cancelled())
+    coordinator.dispatcher.apply("large", Cancelled())
     coordinator.dispatcher.schedule()
     assert list(coordinator.dispatcher.running) == ["first", "small"]
 

@@ -5,8 +5,7 @@ from pydantic import TypeAdapter
 
 from plait.api.work import Outcome, Progress, Start
 from plait_coordinator.lifecycle import events
-from plait_coordinator.lifecycle.endings import FRUITLESS_ATTEMPTS
-from plait_coordinator.lifecycle.rules import advance
+from plait_coordinator.lifecycle.rules import ATTEMPTS_WITHOUT_CHECKPOINT, advance
 from plait_coordinator.lifecycle.state import JobState, TaskState
 
 LEASE = 10.0
@@ -23,16 +22,18 @@ class Run:
         self.disk, self.cleared, self.notes = set(), [], []
 
     def tell(self, event):
-        if isinstance(event, events.Stored) and self.job.is_live(event.attempt, event.rank):
+        if isinstance(event, events.CheckpointStored) and self.job.is_live(
+            event.attempt, event.rank
+        ):
             self.disk.add((event.attempt, event.step, event.rank))
         self.job, commands = advance(self.job, event, self.now, LEASE)
         for command in commands:
             match command:
                 case events.KeepCheckpoints(keep):
                     self.disk = {file for file in self.disk if file[:2] in keep}
-                case events.ClearGroup(attempt):
+                case events.DeleteRedisKeys(attempt):
                     self.cleared.append(attempt)
-                case events.Note():
+                case events.RecordEvent():
                     self.notes.append(command)
         return commands
 
@@ -45,7 +46,7 @@ class Run:
 
     def store(self, step, ranks=None):
         for rank in range(self.size) if ranks is None else ranks:
-            self.tell(events.Stored(self.job.attempt, rank, step))
+            self.tell(events.CheckpointStored(self.job.attempt, rank, step))
 
     def start(self, rank, fingerprint="same", **environment):
         start = Start(fingerprint=fingerprint, environment=environment)
@@ -77,7 +78,7 @@ class AnyOrder(RuleBasedStateMachine):
 
     def tell(self, event):
         run, before = self.run, self.run.job
-        is_stale = isinstance(event, events.FromTask) and not (
+        is_stale = isinstance(event, events.TaskEvent) and not (
             before.state == "running"
             and event.attempt == len(before.attempts)
             and event.rank < run.size
@@ -103,7 +104,7 @@ class AnyOrder(RuleBasedStateMachine):
     @rule(age=ages, some=st.sets(ranks, min_size=1), step=st.integers(1, 6))
     def store(self, age, some, step):
         for rank in sorted(some):
-            self.tell(events.Stored(self.run.job.attempt - age, rank, step))
+            self.tell(events.CheckpointStored(self.run.job.attempt - age, rank, step))
 
     @rule(age=ages, rank=ranks, activity=st.integers(0, 9), awaited=st.sets(ranks))
     def progress(self, age, rank, activity, awaited):
@@ -123,7 +124,7 @@ class AnyOrder(RuleBasedStateMachine):
         self.run.now += seconds
         if was_away:
             self.run.job = STATE.validate_json(STATE.dump_json(self.run.job))
-            self.tell(events.Woke())
+            self.tell(events.CoordinatorBack())
         self.tell(events.Ticked())
 
     @precondition(lambda self: self.run.job.attempt > 2)
@@ -159,7 +160,7 @@ class AnyOrder(RuleBasedStateMachine):
     @invariant()
     def only_crashes_use_up_failures(self):
         job = self.run.job
-        if job.attempt < FRUITLESS_ATTEMPTS:
+        if job.attempt < ATTEMPTS_WITHOUT_CHECKPOINT:
             assert job.failures == self.crashes
         assert job.failures <= job.max_failures or job.state == "failed"
         assert (job.error is not None) == (job.state == "failed")
@@ -222,13 +223,13 @@ def test_a_long_run_of_attempts_without_a_checkpoint_does():
     run = Run(max_failures=2)
     while not run.job.ended:
         run.place().lose(1)
-    assert run.job.attempt == FRUITLESS_ATTEMPTS + 2
+    assert run.job.attempt == ATTEMPTS_WITHOUT_CHECKPOINT + 2
     assert (run.job.error.kind, run.job.error.site) == ("NoProgress", "site1")
 
 
 def test_handovers_are_never_held_against_a_job():
     run = Run(max_failures=0)
-    for _ in range(3 * FRUITLESS_ATTEMPTS):
+    for _ in range(3 * ATTEMPTS_WITHOUT_CHECKPOINT):
         run.place().end(0, "handed_over")
     assert (run.job.state, run.job.not_before) == ("recovering", run.now)
 
@@ -264,7 +265,7 @@ def test_a_rank_that_has_not_started_is_awaited_by_those_that_have():
 def test_the_time_that_the_coordinator_was_away_is_no_stall():
     run = Run().place()
     run.now += 500
-    run.tell(events.Woke())
+    run.tell(events.CoordinatorBack())
     for rank in range(3):
         run.hear(rank)
     run.tell(events.Ticked())

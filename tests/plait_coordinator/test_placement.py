@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from plait_coordinator.lifecycle.events import Placed
-from plait_coordinator.placement import Demand, Offer, Planner
+from plait_coordinator.placement import Offer, Planner, Requirements
 
 
 def place(demands, offers):
@@ -16,7 +16,7 @@ def offer(worker, site, slots=1, busy=0, version="1", refused=()):
 
 
 def demand(*sites):
-    return Demand("fit", sites)
+    return Requirements("fit", sites)
 
 
 def reasons(answer):
@@ -35,8 +35,8 @@ def test_a_job_gets_all_its_seats_at_its_sites_or_a_reason(workers, jobs):
     taken = Counter()
     for sites, answer in zip(jobs, place([demand(*sites) for sites in jobs], offers), strict=True):
         if isinstance(answer, Placed):
-            assert [site for _, site in answer.seats] == sites
-            taken.update(answer.seats)
+            assert [site for _, site in answer.slots] == sites
+            taken.update(answer.slots)
         else:
             assert answer
             assert all(repr(awaited.site) in awaited.reason for awaited in answer)

@@ -5,7 +5,7 @@ import pytest
 import statsmodels.formula.api as smf
 from sklearn.metrics import roc_auc_score
 
-from plait.api.predictions import MAX_ROWS
+from plait.api.schemas import MAX_ROWS
 from tests.support.cluster import eventually
 
 

@@ -5,14 +5,14 @@ import json
 import pytest
 from pydantic import ValidationError
 
-from plait.api import credentials, predictions, work
+from plait.api import schemas, work
 from plait.errors import InputError
 from plait.spec import job
 from plait_coordinator.params import check_params
 from tests.support import bodies
 from tests.support.cluster import Cluster
 
-MODELS = vars(credentials) | vars(predictions) | vars(work) | vars(job)
+MODELS = vars(schemas) | vars(work) | vars(job)
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ from alembic.migration import MigrationContext
 
 from plait.errors import InputError
 from plait_coordinator.settings import admin_token
-from plait_coordinator.store import Store
-from plait_coordinator.store.folder import DiskFullError
+from plait_coordinator.store import CoordinatorStore
+from plait_coordinator.store.blobs import ArtifactDiskFullError
 from plait_coordinator.store.migrations import migrate
 from plait_coordinator.store.tables import REVISION, metadata
 
@@ -40,7 +40,7 @@ def test_the_migrations_make_exactly_todays_tables():
 
 
 def test_a_new_database_is_one_that_later_migrations_can_take_on(tmp_path):
-    with closing(Store(tmp_path, None)) as store, store.transaction() as connection:
+    with closing(CoordinatorStore(tmp_path, None)) as store, store.transaction() as connection:
         migrate(connection)
         context = MigrationContext.configure(connection)
         assert (context.get_current_revision(), compare_metadata(context, metadata)) == (
@@ -57,15 +57,15 @@ def test_a_coordinator_starts_without_the_libraries_that_it_seldom_needs():
 
 
 def test_a_database_from_a_newer_version_is_refused(tmp_path):
-    Store(tmp_path, None).close()
+    CoordinatorStore(tmp_path, None).close()
     with closing(sqlite3.connect(tmp_path / "plait.db")) as database, database:
         database.execute("UPDATE alembic_version SET version_num = '9999'")
     with pytest.raises(InputError, match="a newer version"):
-        Store(tmp_path, None)
+        CoordinatorStore(tmp_path, None)
 
 
 def test_a_file_goes_with_the_last_row_that_names_it(tmp_path):
-    with closing(Store(tmp_path, None)) as store:
+    with closing(CoordinatorStore(tmp_path, None)) as store:
         shared, own = receive(store, b"shared"), receive(store, b"own")
         store.blobs.put("j1", "artifact", "a", shared)
         store.blobs.put("j1", "artifact", "b", own)
@@ -75,7 +75,7 @@ def test_a_file_goes_with_the_last_row_that_names_it(tmp_path):
 
 
 def test_a_transaction_that_fails_removes_no_file_and_the_next_start_sweeps_strays(tmp_path):
-    with closing(Store(tmp_path, None)) as store:
+    with closing(CoordinatorStore(tmp_path, None)) as store:
         old, new = receive(store, b"old"), receive(store, b"new")
         store.blobs.put("j", "artifact", "a", old)
         with pytest.raises(KeyError), store.transaction():  # noqa: PT012
@@ -83,15 +83,15 @@ def test_a_transaction_that_fails_removes_no_file_and_the_next_start_sweeps_stra
             raise KeyError
         assert store.blobs.get("j", "artifact", "a") == old
     assert files(tmp_path) == [b"new", b"old"]
-    Store(tmp_path, None).close()
+    CoordinatorStore(tmp_path, None).close()
     assert files(tmp_path) == [b"old"]
 
 
 def test_an_upload_that_is_cut_or_cannot_fit_leaves_nothing(tmp_path):
-    with closing(Store(tmp_path, None)) as store:
+    with closing(CoordinatorStore(tmp_path, None)) as store:
         with pytest.raises(ConnectionError):
             receive(store, bytes(2 << 20), ConnectionError())
-        with pytest.raises(DiskFullError, match="artifact disk is full"):
+        with pytest.raises(ArtifactDiskFullError, match="artifact disk is full"):
             receive(store, b"", size=1 << 62)
     assert files(tmp_path) == []
 

@@ -8,7 +8,7 @@ import pytest
 from plait.api.errors import ApiError
 from plait.errors import InputError
 from plait_coordinator.settings import Settings
-from plait_coordinator.store import Store
+from plait_coordinator.store import CoordinatorStore
 
 MIB = 1 << 20
 
@@ -57,7 +57,10 @@ def test_a_bad_redis_url_is_refused_without_its_password(tmp_path, url):
 
 @pytest.mark.parametrize("url", ["postgresql://u:hunter", "postgresql://u:a@hunter@h/d", "hunter"])
 def test_a_bad_database_url_is_refused_without_its_password(tmp_path, url):
-    with pytest.raises(InputError, match="database URL") as refusal, closing(Store(tmp_path, url)):
+    with (
+        pytest.raises(InputError, match="database URL") as refusal,
+        closing(CoordinatorStore(tmp_path, url)),
+    ):
         pass
     assert "hunter" not in str(refusal.value)
 

@@ -96,8 +96,7 @@ def _local_job(document: dict[str, Any], folder: Path, policy: str) -> Iterator[
     algorithm = plain(str(document.get("algorithm")))[:200]
     # Imports take most of a small job's time, so they start before the job is even validated.
     with LocalCluster(policy=policy, only_algorithm=algorithm) as cluster:
-        from plait.api.operands import files_named
-        from plait.spec.job import parse_job
+        from plait.spec.job import files_named, parse_job
 
         spec = parse_job(document)
         operands = {name: folder / name for name in files_named(spec.params)}

@@ -10,42 +10,42 @@ from plait_coordinator.lifecycle.state import Checkpoint
 class Placed:
     """Every rank has a slot: a (worker, site) for each, in rank order."""
 
-    seats: tuple[tuple[str, str], ...]
+    slots: tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)
-class FromTask:
-    """News from a task, which counts only while that task is live."""
+class TaskEvent:
+    """A report from a task. It is ignored unless that task is live."""
 
     attempt: int
     rank: int
 
 
 @dataclass(frozen=True)
-class Started(FromTask):
+class Started(TaskEvent):
     start: Start
 
 
 @dataclass(frozen=True)
-class Progressed(FromTask):
+class Progressed(TaskEvent):
     progress: Progress
 
 
 @dataclass(frozen=True)
-class Stored(FromTask):
+class CheckpointStored(TaskEvent):
     """The rank's state after `step` steps is safely on disk."""
 
     step: int
 
 
 @dataclass(frozen=True)
-class Ended(FromTask):
+class Ended(TaskEvent):
     outcome: Outcome
 
 
 @dataclass(frozen=True)
 class WorkerGone:
-    """A worker said goodbye (`left`), or its lease ran out."""
+    """A worker shut down (`left`), or its lease ran out."""
 
     worker: str
     left: bool
@@ -67,17 +67,26 @@ class Ticked:
 
 
 @dataclass(frozen=True)
-class Woke:
-    """The coordinator was away, so the silence until now is nobody else's fault."""
+class CoordinatorBack:
+    """The coordinator was down or stalled, so the time since then must not count as a timeout."""
 
 
 Event = (
-    Placed | Started | Progressed | Stored | Ended | WorkerGone | Warned | Cancelled | Ticked | Woke
+    Placed
+    | Started
+    | Progressed
+    | CheckpointStored
+    | Ended
+    | WorkerGone
+    | Warned
+    | Cancelled
+    | Ticked
+    | CoordinatorBack
 )
 
 
 @dataclass(frozen=True)
-class Note:
+class RecordEvent:
     """Add a line to the job's events."""
 
     kind: str
@@ -86,7 +95,7 @@ class Note:
 
 
 @dataclass(frozen=True)
-class ClearGroup:
+class DeleteRedisKeys:
     """Delete an attempt's keys from Redis."""
 
     attempt: int
@@ -99,4 +108,4 @@ class KeepCheckpoints:
     keep: frozenset[Checkpoint]
 
 
-Command = Note | ClearGroup | KeepCheckpoints
+Command = RecordEvent | DeleteRedisKeys | KeepCheckpoints

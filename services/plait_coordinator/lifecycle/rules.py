@@ -1,54 +1,67 @@
 """How each event changes a job.
 
-Three things always hold. An ended job never changes. News from a task that is not live changes
-nothing, so a report may come late or twice. A checkpoint counts only once every rank of one
-attempt has stored its step.
+Three things always hold. An ended job never changes. A report from a task that is not live changes
+nothing, so it may come late or twice. A checkpoint counts only once every rank of one attempt has
+stored the same step.
 """
 
 from dataclasses import replace
+from typing import Literal
 
+from plait.api.schemas import Failure, State
 from plait.api.work import Outcome, Progress, Start
 from plait_coordinator.lifecycle import events
-from plait_coordinator.lifecycle.endings import Change, fail, finish, keep_checkpoints, roll_back
-from plait_coordinator.lifecycle.events import Note
+from plait_coordinator.lifecycle.events import (
+    Command,
+    DeleteRedisKeys,
+    KeepCheckpoints,
+    RecordEvent,
+)
 from plait_coordinator.lifecycle.state import Attempt, Checkpoint, Interruption, JobState
 
-# Ranks meet at each checkpoint, so none is further ahead of another than this.
+Change = tuple[JobState, list[Command]]
+RollbackCause = Literal["crashed", "worker_lost", "interrupted", "handed_over"]
+
+# A task whose memory kills its container looks like a lost worker each time. From this many
+# attempts in a row without a new checkpoint, each further one counts as a failure.
+ATTEMPTS_WITHOUT_CHECKPOINT = 10
+LONGEST_PAUSE = 5.0
+# Ranks synchronise at each checkpoint, so no more than this many are ever incomplete.
 _OPEN_CHECKPOINTS = 3
 
 
 def advance(job: JobState, event: events.Event, now: float, lease: float) -> Change:
     """The job after `event`, and what must be done about it."""
-    stale = isinstance(event, events.FromTask) and not job.is_live(event.attempt, event.rank)
+    stale = isinstance(event, events.TaskEvent) and not job.is_live(event.attempt, event.rank)
     if job.ended or stale:
         return job, []
     match event:
-        case events.Placed(seats):
-            return _place(job, seats, now)
+        case events.Placed(slots):
+            return _start_attempt(job, slots, now)
         case events.Started(_, rank, start):
-            job, commands = _start(job, rank, start, now)
+            job, commands = _start_task(job, rank, start, now)
             job, warnings = _compare_code(job)
             return job, [*commands, *warnings]
         case events.Progressed(_, rank, progress):
             return _progress(job, rank, progress, now), []
-        case events.Stored(_, rank, step):
-            return _store(job, rank, step, now)
+        case events.CheckpointStored(_, rank, step):
+            return _store_checkpoint(job, rank, step, now)
         case events.Ended(_, rank, outcome):
-            return _end(job, rank, outcome, now, lease)
+            return _end_task(job, rank, outcome, now, lease)
         case events.WorkerGone(worker, left):
-            return _lose(job, worker, left, now)
+            return _lose_worker(job, worker, left, now)
         case events.Warned(message):
             return _warn(job, message)
         case events.Cancelled():
             return finish(job, "cancelled", now)
         case events.Ticked():
-            return _tick(job, now)
-        case events.Woke():
+            return _check_deadlines(job, now)
+        case events.CoordinatorBack():
             waiting = job.interruption and replace(job.interruption, deadline=now + lease)
             return replace(job, moved_at=now, not_before=0.0, interruption=waiting), []
 
 
-def _place(job: JobState, seats: tuple[tuple[str, str], ...], now: float) -> Change:
+def _start_attempt(job: JobState, slots: tuple[tuple[str, str], ...], now: float) -> Change:
     if not job.needs_workers:
         return job, []
     step = job.checkpoint.step if job.checkpoint else 0
@@ -61,9 +74,9 @@ def _place(job: JobState, seats: tuple[tuple[str, str], ...], now: float) -> Cha
             progress=Progress(step=step, metrics=task.progress.metrics),
             heard_at=now,
         )
-        for task, (worker, site) in zip(job.tasks, seats, strict=True)
+        for task, (worker, site) in zip(job.tasks, slots, strict=True)
     )
-    attempt = Attempt(tuple(worker for worker, _ in seats), step, now)
+    attempt = Attempt(tuple(worker for worker, _ in slots), step, now)
     job = replace(
         job,
         state="running",
@@ -73,10 +86,10 @@ def _place(job: JobState, seats: tuple[tuple[str, str], ...], now: float) -> Cha
         moved_at=now,
     )
     origin = f" from the checkpoint at step {step}" if job.checkpoint else ""
-    return job, [Note("running", f"attempt {job.attempt} started{origin}")]
+    return job, [RecordEvent("running", f"attempt {job.attempt} started{origin}")]
 
 
-def _start(job: JobState, rank: int, start: Start, now: float) -> Change:
+def _start_task(job: JobState, rank: int, start: Start, now: float) -> Change:
     task = job.tasks[rank]
     if task.fingerprint not in (None, start.fingerprint):
         message = (
@@ -139,7 +152,7 @@ def _progress(job: JobState, rank: int, progress: Progress, now: float) -> JobSt
     return job.with_task(rank, progress=progress.model_copy(update=carried), heard_at=now)
 
 
-def _store(job: JobState, rank: int, step: int, now: float) -> Change:
+def _store_checkpoint(job: JobState, rank: int, step: int, now: float) -> Change:
     if job.checkpoint is not None and step <= job.checkpoint.step:
         return job, [keep_checkpoints(job)]
     stored = tuple(sorted({*job.tasks[rank].stored, step})[-_OPEN_CHECKPOINTS:])
@@ -153,7 +166,7 @@ def _store(job: JobState, rank: int, step: int, now: float) -> Change:
     return job, [keep_checkpoints(job)]
 
 
-def _end(job: JobState, rank: int, outcome: Outcome, now: float, lease: float) -> Change:
+def _end_task(job: JobState, rank: int, outcome: Outcome, now: float, lease: float) -> Change:
     who = job.describe(rank)
     match outcome.ending:
         case "failed":
@@ -169,7 +182,7 @@ def _end(job: JobState, rank: int, outcome: Outcome, now: float, lease: float) -
             message = f"{who} was interrupted: {outcome.message}"
             if outcome.peer is None:
                 return roll_back(job, "interrupted", rank, message, now)
-            # This is only an echo. What happens to the job depends on how the peer ended.
+            # The peer is the cause, so what happens to the job depends on how the peer ended.
             first = job.interruption or Interruption(now + 1.5 * lease, rank, message)
             job = replace(job, interruption=first).with_task(rank, phase="stopped")
     if any(task.live for task in job.tasks):
@@ -179,7 +192,7 @@ def _end(job: JobState, rank: int, outcome: Outcome, now: float, lease: float) -
     return finish(job, "succeeded", now)
 
 
-def _lose(job: JobState, worker: str, left: bool, now: float) -> Change:
+def _lose_worker(job: JobState, worker: str, left: bool, now: float) -> Change:
     for rank, task in enumerate(job.tasks):
         if task.live and task.worker == worker:
             who = f"worker {worker} of site {task.site!r}"
@@ -192,17 +205,17 @@ def _lose(job: JobState, worker: str, left: bool, now: float) -> Change:
 def _warn(job: JobState, message: str) -> Change:
     if message in job.warnings:
         return job, []
-    return replace(job, warnings=(*job.warnings, message)), [Note("warning", message)]
+    return replace(job, warnings=(*job.warnings, message)), [RecordEvent("warning", message)]
 
 
-def _tick(job: JobState, now: float) -> Change:
+def _check_deadlines(job: JobState, now: float) -> Change:
     if job.state != "running":
         return job, []
     if first := job.interruption:
         if now < first.deadline:
             return job, []
         return roll_back(job, "interrupted", first.rank, first.message, now)
-    # A stall is standing still that every worker has confirmed. Silence is the lease's business.
+    # A stall needs heartbeats that show no progress. A silent worker loses its lease instead.
     live = [rank for rank, task in enumerate(job.tasks) if task.live]
     if min(job.tasks[rank].heard_at for rank in live) - job.moved_at <= job.stall_seconds:
         return job, []
@@ -210,3 +223,67 @@ def _tick(job: JobState, now: float) -> Change:
     who = " and ".join(job.describe(rank) for rank in stalled)
     message = f"{who} stalled: no progress for {job.stall_seconds:g} s, the job's stall_seconds"
     return fail(job, stalled[0], "Stalled", message, now)
+
+
+def finish(job: JobState, state: State, now: float, error: Failure | None = None) -> Change:
+    """End the job. Unless it succeeded, its checkpoint stays for a later resume."""
+    message = str(error) if error else f"the job {'was ' * (state == 'cancelled')}{state}"
+    if state == "succeeded":
+        job = replace(job, checkpoint=None)
+    job, commands = _close_attempt(job, message, now)
+    job = replace(job, state=state, error=error, ended_at=now)
+    return job, [*commands, RecordEvent(state, message, error.rank if error else None)]
+
+
+def fail(
+    job: JobState, rank: int, kind: str, message: str, now: float, traceback: str | None = None
+) -> Change:
+    """End the job, with `rank` as the first cause."""
+    site = job.tasks[rank].site
+    error = Failure(kind=kind, message=message, site=site, rank=rank, traceback=traceback)
+    return finish(job.with_task(rank, phase="failed"), "failed", now, error)
+
+
+def roll_back(job: JobState, cause: RollbackCause, rank: int, message: str, now: float) -> Change:
+    """End the attempt, and the job too if it has had too many setbacks."""
+    fruitless = job.fruitless + (cause != "handed_over")
+    is_stuck = cause != "handed_over" and fruitless >= ATTEMPTS_WITHOUT_CHECKPOINT
+    failures = job.failures + (cause == "crashed" or is_stuck)
+    job = replace(job, fruitless=fruitless, failures=failures)
+    note = RecordEvent(cause, message, rank)
+
+    if failures > job.max_failures:
+        if cause == "crashed":
+            kind = "TaskCrashed"
+            why = f"that is failure {failures}, and max_failures is {job.max_failures}"
+        else:
+            kind = "NoProgress"
+            why = f"{fruitless} attempts in a row reached no new checkpoint"
+            why += "; a task may be using up its worker's memory" * (cause == "worker_lost")
+        job, commands = fail(job, rank, kind, f"{message}; {why}", now)
+        return job, [note, *commands]
+
+    # Trouble with Redis can last, and attempts that follow each other at once would soon run out.
+    repeated = cause == "interrupted" and fruitless > 2
+    pause = min(0.25 * 2 ** min(fruitless - 3, 10), LONGEST_PAUSE) if repeated else 0.0
+    job, commands = _close_attempt(job, message, now)
+    return replace(job, state="recovering", not_before=now + pause), [note, *commands]
+
+
+def keep_checkpoints(job: JobState) -> KeepCheckpoints:
+    """Keep the last complete checkpoint, and those that the running attempt may yet complete."""
+    keep = {Checkpoint(job.attempt, step) for task in job.tasks for step in task.stored}
+    if job.checkpoint is not None:
+        keep.add(job.checkpoint)
+    return KeepCheckpoints(frozenset(keep))
+
+
+def _close_attempt(job: JobState, ending: str, now: float) -> Change:
+    if job.state != "running":
+        return job, []
+    tasks = tuple(
+        replace(task, stored=(), phase="stopped" if task.live else task.phase) for task in job.tasks
+    )
+    attempts = (*job.attempts[:-1], replace(job.attempts[-1], ended_at=now, ending=ending))
+    job = replace(job, tasks=tasks, attempts=attempts, interruption=None)
+    return job, [DeleteRedisKeys(job.attempt), keep_checkpoints(job)]

@@ -11,7 +11,7 @@ from plait.api.work import Progress
 
 
 class Checkpoint(NamedTuple):
-    """A step as one attempt stored it. Attempt 0 is the job that this one resumes."""
+    """The step that an attempt stored. Attempt 0 stands for the job that this one resumes."""
 
     attempt: int
     step: int
@@ -49,7 +49,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Interruption:
-    """A rank has seen a peer go. The peer has until `deadline` to say why."""
+    """A rank has lost contact with a peer. The peer has until `deadline` to report the cause."""
 
     deadline: float
     rank: int
@@ -58,7 +58,11 @@ class Interruption:
 
 @dataclass(frozen=True)
 class JobState:
-    """A job. `fruitless` counts the attempts that were cut short since the last checkpoint."""
+    """A job. Its fields are stored by name, so they cannot be renamed.
+
+    `fruitless` counts the attempts that were rolled back since the last checkpoint. `moved_at` is
+    the time of the last progress, and `earlier_bytes` is what earlier attempts sent.
+    """
 
     tasks: tuple[TaskState, ...]
     max_failures: int
@@ -103,7 +107,7 @@ class JobState:
         return exists and self.attempts[attempt - 1].workers[rank] == worker
 
     def awaited(self) -> list[int]:
-        """The ranks that others wait for, without those that only wait in their turn."""
+        """The ranks that others wait for, leaving out those that are themselves waiting."""
         starting = [rank for rank, task in enumerate(self.tasks) if task.phase == "starting"]
         if 0 < len(starting) < len(self.tasks):
             return starting
@@ -124,7 +128,7 @@ class JobState:
         return replace(self, tasks=(*self.tasks[:rank], task, *self.tasks[rank + 1 :]))
 
     def resumed(self, fresh: "JobState") -> "JobState":
-        """`fresh`, set to go on from this job's checkpoint, which holds only for the same data."""
+        """`fresh` with this job's checkpoint, and the fingerprints of the data it was made from."""
         if self.checkpoint is None:
             return fresh
         step = self.checkpoint.step

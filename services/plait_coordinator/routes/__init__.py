@@ -1,1 +1,1 @@
-"""The REST routes. They only translate, and all are `async`, so they run on the store's thread."""
+"""The REST routes. All are `async`, so that they use the store from the event loop's thread."""

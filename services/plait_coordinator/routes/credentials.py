@@ -5,9 +5,10 @@ from importlib.metadata import version
 
 from fastapi import APIRouter, HTTPException
 
-from plait.api.credentials import (
+from plait.api.schemas import (
     Enrolment,
     NewToken,
+    Page,
     RedisStatus,
     Site,
     SiteRequest,
@@ -15,14 +16,19 @@ from plait.api.credentials import (
     Token,
     TokenRequest,
 )
-from plait.api.schemas import Page
 from plait.api.work import PROTOCOL
 from plait.spec.strict import suggest
 from plait_coordinator.admission import known_sites
 from plait_coordinator.coordinator import Coordinator
 from plait_coordinator.lifecycle.events import WorkerGone
-from plait_coordinator.routes.callers import ADMIN, READS, Admin, Anyone, Caller
-from plait_coordinator.routes.context import ThisCoordinator
+from plait_coordinator.routes.dependencies import (
+    ADMIN,
+    CAN_READ,
+    Admin,
+    Anyone,
+    Caller,
+    CoordinatorDep,
+)
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +36,7 @@ router = APIRouter(tags=["credentials"])
 
 
 @router.get("/status")
-async def get_status(coordinator: ThisCoordinator, caller: Anyone) -> Status:
+async def get_status(coordinator: CoordinatorDep, caller: Anyone) -> Status:
     """Whose token this is, the coordinator's version and, for a site or an admin, its Redis."""
     watch = coordinator.redis
     redis = RedisStatus(
@@ -40,44 +46,37 @@ async def get_status(coordinator: ThisCoordinator, caller: Anyone) -> Status:
         warnings=watch.warnings,
         task_users=watch.has_task_users,
     )
-    return Status(
-        version=version("plait"),
-        protocol=PROTOCOL,
-        redis=redis if caller.role in ("admin", "site") else None,
-        **vars(caller),
-    )
+    shown = redis if caller.role in ("admin", "site") else None
+    return Status(version=version("plait"), protocol=PROTOCOL, redis=shown, **vars(caller))
 
 
-@router.get("/sites", dependencies=[READS])
-async def list_sites(coordinator: ThisCoordinator) -> Page[Site]:
+@router.get("/sites", dependencies=[CAN_READ])
+async def list_sites(coordinator: CoordinatorDep) -> Page[Site]:
     """The sites that a job may name."""
     tokens = coordinator.store.tokens.named().values()
-    online = [worker.site for worker in coordinator.roster.describe({}) if worker.state == "online"]
-    items = [
-        Site(
-            name=site,
-            tokens=[token.name for token in tokens if token.site == site],
-            workers=online.count(site),
-        )
-        for site in known_sites(coordinator)
+    online = [
+        worker.site for worker in coordinator.workers.describe({}) if worker.state == "online"
     ]
+    items = []
+    for site in known_sites(coordinator):
+        names = [token.name for token in tokens if token.site == site]
+        items.append(Site(name=site, tokens=names, workers=online.count(site)))
     return Page(items=items)
 
 
 @router.post("/sites", status_code=201)
-async def add_site(coordinator: ThisCoordinator, caller: Admin, site: SiteRequest) -> Enrolment:
+async def add_site(coordinator: CoordinatorDep, caller: Admin, site: SiteRequest) -> Enrolment:
     """Enrol a site. Its token, which has the site's name, is shown only now."""
     if site.name in coordinator.store.tokens.sites():
         detail = f"site {site.name!r} is enrolled already; give it a further token, or remove it"
         raise HTTPException(409, detail)
-    made = _add_token(
-        coordinator, caller, TokenRequest(name=site.name, role="site", site=site.name)
-    )
+    request = TokenRequest(name=site.name, role="site", site=site.name)
+    made = _add_token(coordinator, caller, request)
     return Enrolment(name=site.name, token=made.token, url=coordinator.settings.public_url)
 
 
 @router.delete("/sites/{name}", status_code=204)
-async def remove_site(coordinator: ThisCoordinator, caller: Admin, name: str) -> None:
+async def remove_site(coordinator: CoordinatorDep, caller: Admin, name: str) -> None:
     """Revoke a site's tokens, drop its workers and forget it. Jobs that need it then wait."""
     if name not in (known := known_sites(coordinator)):
         raise HTTPException(404, f"there is no site {name!r}; {suggest(name, known)}")
@@ -85,23 +84,23 @@ async def remove_site(coordinator: ThisCoordinator, caller: Admin, name: str) ->
         if token.site == name:
             _revoke(coordinator, caller, token)
     _drop_workers(coordinator, name)
-    coordinator.roster.forget_site(name)
+    coordinator.workers.forget_site(name)
 
 
 @router.get("/tokens")
-async def list_tokens(coordinator: ThisCoordinator, _: Admin) -> Page[Token]:
+async def list_tokens(coordinator: CoordinatorDep, _: Admin) -> Page[Token]:
     """The tokens that were made here. The coordinator's own admin token is not among them."""
     return Page(items=list(coordinator.store.tokens.named().values()))
 
 
 @router.post("/tokens", status_code=201)
-async def add_token(coordinator: ThisCoordinator, caller: Admin, request: TokenRequest) -> NewToken:
+async def add_token(coordinator: CoordinatorDep, caller: Admin, request: TokenRequest) -> NewToken:
     """Make a token. It is shown only now."""
     return _add_token(coordinator, caller, request)
 
 
 @router.delete("/tokens/{name}", status_code=204)
-async def revoke_token(coordinator: ThisCoordinator, caller: Admin, name: str) -> None:
+async def revoke_token(coordinator: CoordinatorDep, caller: Admin, name: str) -> None:
     """Revoke a token. If it is a site's, the attempts that run at that site end."""
     if (token := (known := coordinator.store.tokens.named()).get(name)) is None:
         raise HTTPException(404, f"there is no token {name!r}; {suggest(name, known)}")
@@ -124,9 +123,9 @@ def _revoke(coordinator: Coordinator, caller: Caller, token: Token) -> None:
 
 
 def _drop_workers(coordinator: Coordinator, site: str) -> None:
-    """End their attempts, and so their Redis users. One whose token still holds registers again."""
-    for worker in coordinator.roster.describe({}):
+    """Drop a site's workers and end their attempts. A worker with a valid token registers again."""
+    for worker in coordinator.workers.describe({}):
         if worker.site == site:
-            coordinator.dispatcher.tell_running(WorkerGone(worker.id, left=True))
-            coordinator.roster.remove(worker.id)
+            coordinator.dispatcher.apply_to_running(WorkerGone(worker.id, left=True))
+            coordinator.workers.remove(worker.id)
     coordinator.workers_changed()

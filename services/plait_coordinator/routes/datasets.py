@@ -9,15 +9,22 @@ from plait.spec.strict import suggest
 from plait_coordinator import admission
 from plait_coordinator.coordinator import Coordinator
 from plait_coordinator.lifecycle.events import Cancelled
-from plait_coordinator.routes.callers import READS, WRITES, Analyst
-from plait_coordinator.routes.context import Limit, ThisCoordinator, Wait, cut
+from plait_coordinator.routes.dependencies import (
+    CAN_READ,
+    CAN_WRITE,
+    Analyst,
+    CoordinatorDep,
+    Limit,
+    Wait,
+    paginate,
+)
 
 router = APIRouter(prefix="/datasets", tags=["datasets"])
 
 
 @router.put("/{name}")
 async def put_dataset(
-    coordinator: ThisCoordinator, caller: Analyst, name: Name, spec: DatasetSpec
+    coordinator: CoordinatorDep, caller: Analyst, name: Name, spec: DatasetSpec
 ) -> Dataset:
     """Register or replace a dataset. This answers at once, while the sites inspect it."""
     document = spec.model_dump(mode="json", exclude_none=True)
@@ -31,46 +38,41 @@ async def put_dataset(
         dataset = Dataset(name=name, state="inspecting", spec=document, job=job)
         coordinator.store.datasets.put(dataset)
         if old is not None:
-            coordinator.dispatcher.tell(old.job, Cancelled())
+            coordinator.dispatcher.apply(old.job, Cancelled())
     coordinator.dispatcher.schedule()
     return dataset
 
 
-@router.get("", dependencies=[READS])
+@router.get("", dependencies=[CAN_READ])
 async def list_datasets(
-    coordinator: ThisCoordinator, limit: Limit = 100, cursor: Name | None = None
+    coordinator: CoordinatorDep, limit: Limit = 100, cursor: Name | None = None
 ) -> Page[Dataset]:
     """Datasets, by name."""
-    items, after = cut(
-        coordinator.store.datasets.page(limit + 1, cursor), limit, lambda item: item.name
-    )
-    return Page(items=items, next=after)
+    return paginate(coordinator.store.datasets.page(limit + 1, cursor), limit, "name")
 
 
-@router.get("/{name}", dependencies=[READS])
-async def get_dataset(coordinator: ThisCoordinator, name: Name, wait: Wait = 0) -> Dataset:
+@router.get("/{name}", dependencies=[CAN_READ])
+async def get_dataset(coordinator: CoordinatorDep, name: Name, wait: Wait = 0) -> Dataset:
     """The dataset after `wait` seconds, or as soon as its inspection has ended."""
     job = _find(coordinator, name).job
-    await coordinator.changes.wait(job, lambda: job not in coordinator.dispatcher.live, wait)
+    await coordinator.notifier.wait(job, lambda: job not in coordinator.dispatcher.live, wait)
     return _find(coordinator, name)
 
 
-@router.delete("/{name}", status_code=204, dependencies=[WRITES])
-async def delete_dataset(coordinator: ThisCoordinator, name: Name) -> None:
+@router.delete("/{name}", status_code=204, dependencies=[CAN_WRITE])
+async def delete_dataset(coordinator: CoordinatorDep, name: Name) -> None:
     """Forget the name. Jobs that used it, and the files at the sites, stay as they are."""
     job = _find(coordinator, name).job
     with coordinator.store.transaction():
         coordinator.store.datasets.delete(name)
-        coordinator.dispatcher.tell(job, Cancelled())
+        coordinator.dispatcher.apply(job, Cancelled())
 
 
-@router.get("/{name}/alignment/{other}", dependencies=[READS])
-async def get_alignment(coordinator: ThisCoordinator, name: Name, other: Name) -> dict[str, bool]:
+@router.get("/{name}/alignment/{other}", dependencies=[CAN_READ])
+async def get_alignment(coordinator: CoordinatorDep, name: Name, other: Name) -> dict[str, bool]:
     """For each kind of alignment, whether the two datasets' federation maps have it."""
-    return {
-        str(kind): holds
-        for kind, holds in _map(coordinator, name).alignment(_map(coordinator, other)).items()
-    }
+    alignment = _map(coordinator, name).alignment(_map(coordinator, other))
+    return {str(kind): holds for kind, holds in alignment.items()}
 
 
 def _map(coordinator: Coordinator, name: str) -> FederationMap:

@@ -10,24 +10,28 @@ from plait_coordinator import admission
 from plait_coordinator.coordinator import Coordinator
 from plait_coordinator.documents import job_document
 from plait_coordinator.lifecycle.events import Cancelled
-from plait_coordinator.routes.callers import READS, WRITES, Analyst, Caller
-from plait_coordinator.routes.context import SHALLOW, Cursor, Limit, ThisCoordinator, Wait, find_job
+from plait_coordinator.routes.dependencies import (
+    CAN_READ,
+    CAN_WRITE,
+    LIMIT_DEPTH,
+    Analyst,
+    Caller,
+    CoordinatorDep,
+    Cursor,
+    Limit,
+    Wait,
+    find_job,
+)
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 
-Key = Annotated[
-    str | None,
-    Header(
-        alias="Idempotency-Key",
-        max_length=255,
-        description="A request that is repeated with the same key makes no second job.",
-    ),
-]
+_KEY_HELP = "A request that is repeated with the same key makes no second job."
+Key = Annotated[str | None, Header(alias="Idempotency-Key", max_length=255, description=_KEY_HELP)]
 
 
-@router.post("", status_code=201, dependencies=[WRITES, SHALLOW])
+@router.post("", status_code=201, dependencies=[CAN_WRITE, LIMIT_DEPTH])
 async def submit_job(
-    coordinator: ThisCoordinator,
+    coordinator: CoordinatorDep,
     caller: Analyst,
     spec: JobSpec,
     response: Response,
@@ -45,38 +49,37 @@ async def submit_job(
     return _created(coordinator, earlier.id, response)
 
 
-@router.get("", dependencies=[READS])
+@router.get("", dependencies=[CAN_READ])
 async def list_jobs(
-    coordinator: ThisCoordinator,
+    coordinator: CoordinatorDep,
     state: State | None = None,
     limit: Limit = 100,
     cursor: Cursor = None,
 ) -> Page[Job]:
     """Jobs, the newest first."""
     jobs, has_more = coordinator.store.jobs.page(limit, cursor, state)
-    items = [
-        job_document(coordinator, coordinator.dispatcher.live.get(job.id, job)) for job in jobs
-    ]
+    live = coordinator.dispatcher.live
+    items = [job_document(coordinator, live.get(job.id, job)) for job in jobs]
     return Page(items=items, next=str(jobs[-1].number) if has_more else None)
 
 
-@router.get("/{id}", dependencies=[READS])
-async def get_job(coordinator: ThisCoordinator, id: str, wait: Wait = 0) -> Job:
+@router.get("/{id}", dependencies=[CAN_READ])
+async def get_job(coordinator: CoordinatorDep, id: str, wait: Wait = 0) -> Job:
     """The job after `wait` seconds, or as soon as it has ended."""
-    await coordinator.changes.wait(id, lambda: id not in coordinator.dispatcher.live, wait)
+    await coordinator.notifier.wait(id, lambda: id not in coordinator.dispatcher.live, wait)
     return job_document(coordinator, find_job(coordinator, id))
 
 
-@router.post("/{id}/cancel", dependencies=[WRITES])
-async def cancel_job(coordinator: ThisCoordinator, id: str) -> Job:
+@router.post("/{id}/cancel", dependencies=[CAN_WRITE])
+async def cancel_job(coordinator: CoordinatorDep, id: str) -> Job:
     """End the job and stop its tasks. A job that has ended already stays as it is."""
-    coordinator.dispatcher.tell(id, Cancelled())
+    coordinator.dispatcher.apply(id, Cancelled())
     return job_document(coordinator, find_job(coordinator, id))
 
 
 @router.post("/{id}/resume", status_code=201)
 async def resume_job(
-    coordinator: ThisCoordinator,
+    coordinator: CoordinatorDep,
     caller: Analyst,
     id: str,
     request: Request,
@@ -99,8 +102,8 @@ async def resume_job(
     return _created(coordinator, admission.resume(coordinator, job, caller.name, key), response)
 
 
-@router.delete("/{id}", status_code=204, dependencies=[WRITES])
-async def delete_job(coordinator: ThisCoordinator, id: str) -> None:
+@router.delete("/{id}", status_code=204, dependencies=[CAN_WRITE])
+async def delete_job(coordinator: CoordinatorDep, id: str) -> None:
     """Remove an ended job with its result, artifacts, checkpoint and logs."""
     job = find_job(coordinator, id)
     if not job.state.ended:

@@ -8,12 +8,11 @@ from fastapi.responses import FileResponse
 
 from plait.api.work import Start, TaskId
 from plait.spec.job import Name
-from plait_coordinator.inputs import check_named, pin_input
-from plait_coordinator.lifecycle.events import Stored
+from plait_coordinator.admission import attach_input, check_input_is_named
+from plait_coordinator.lifecycle.events import CheckpointStored
 from plait_coordinator.lifecycle.state import Checkpoint, JobState
-from plait_coordinator.routes.callers import SiteCaller
-from plait_coordinator.routes.context import SHALLOW, ThisCoordinator
-from plait_coordinator.routes.transfer import DOWNLOAD, UPLOAD, receive, send
+from plait_coordinator.routes.dependencies import LIMIT_DEPTH, CoordinatorDep, SiteCaller
+from plait_coordinator.routes.files import DOWNLOAD, UPLOAD, receive, send
 from plait_coordinator.store.blobs import RESULT, Kind, checkpoint_name
 
 router = APIRouter(prefix="/tasks/{job}/{attempt}/{rank}", tags=["tasks"])
@@ -21,13 +20,13 @@ router = APIRouter(prefix="/tasks/{job}/{attempt}/{rank}", tags=["tasks"])
 
 @dataclass(frozen=True)
 class _Task:
-    coordinator: ThisCoordinator
+    coordinator: CoordinatorDep
     job: str
     attempt: int
     rank: int
 
     def check(self) -> JobState:
-        """The job's state, if this task is live. An upload takes time, so check after it too."""
+        """The job's state, if this task is live. Call it again after an upload."""
         job = self.coordinator.dispatcher.live.get(self.job)
         if job is None or not job.state.is_live(self.attempt, self.rank):
             raise HTTPException(409, f"attempt {self.attempt} of job {self.job} is over")
@@ -38,14 +37,16 @@ class _Task:
             self.check()
             self.coordinator.store.blobs.put(self.job, kind, name, blob)
             if step is not None:
-                self.coordinator.dispatcher.tell(self.job, Stored(self.attempt, self.rank, step))
+                self.coordinator.dispatcher.apply(
+                    self.job, CheckpointStored(self.attempt, self.rank, step)
+                )
 
 
 async def _live_task(
-    coordinator: ThisCoordinator, caller: SiteCaller, job: str, attempt: int, rank: int
+    coordinator: CoordinatorDep, caller: SiteCaller, job: str, attempt: int, rank: int
 ) -> _Task:
     task = _Task(coordinator, job, attempt, rank)
-    caller.act_for(task.check().tasks[rank].site)
+    caller.require_site(task.check().tasks[rank].site)
     return task
 
 
@@ -93,7 +94,7 @@ async def put_artifact(task: LiveTask, name: Name, request: Request) -> None:
     await task.store(request, "artifact", name)
 
 
-@router.put("/records/{kind}/{name}", status_code=204, dependencies=[SHALLOW])
+@router.put("/records/{kind}/{name}", status_code=204, dependencies=[LIMIT_DEPTH])
 async def put_record(task: LiveTask, kind: Name, name: Name, document: dict[str, Any]) -> None:
     """Keep a small document with the job."""
     task.check()
@@ -103,5 +104,7 @@ async def put_record(task: LiveTask, kind: Name, name: Name, document: dict[str,
 @router.get("/inputs/{name}", **DOWNLOAD)
 async def get_input(task: LiveTask, name: Name, source: Name | None = None) -> FileResponse:
     """An uploaded file, or an artifact of the job `source`. The job's params must name it."""
-    check_named(task.coordinator.dispatcher.live[task.job].submission.spec, name, source)
-    return send(task.coordinator.store, pin_input(task.coordinator.store, task.job, name, source))
+    check_input_is_named(task.coordinator.dispatcher.live[task.job].submission.spec, name, source)
+    return send(
+        task.coordinator.store, attach_input(task.coordinator.store, task.job, name, source)
+    )

@@ -1,4 +1,4 @@
-"""Who is there, and the calls by which a worker keeps its lease and learns its tasks."""
+"""Listing workers, and the calls by which a worker keeps its lease and gets its tasks."""
 
 import asyncio
 import hashlib
@@ -14,119 +14,125 @@ from plait.api.schemas import AlgorithmInfo, Page, Worker
 from plait.api.work import PROTOCOL, Assignments, Heartbeat, Lease, Registration, TaskReport
 from plait.spec.job import Name
 from plait_coordinator import curves
-from plait_coordinator.changes import WORKERS
 from plait_coordinator.coordinator import Coordinator
 from plait_coordinator.documents import assignment
 from plait_coordinator.lifecycle.events import Ended, Progressed, WorkerGone
-from plait_coordinator.roster import Member
-from plait_coordinator.routes.callers import READS, Caller, SiteCaller
-from plait_coordinator.routes.context import SHALLOW, ThisCoordinator, Wait
+from plait_coordinator.notifier import WORKERS
+from plait_coordinator.routes.dependencies import (
+    CAN_READ,
+    LIMIT_DEPTH,
+    Caller,
+    CoordinatorDep,
+    SiteCaller,
+    Wait,
+)
 from plait_coordinator.store.jobs import StoredJob
+from plait_coordinator.worker_registry import RegisteredWorker
 
 log = logging.getLogger(__name__)
 
 router = APIRouter(tags=["workers"])
 
 
-@router.get("/workers", dependencies=[READS])
+@router.get("/workers", dependencies=[CAN_READ])
 async def list_workers(
-    coordinator: ThisCoordinator, site: Annotated[list[str] | None, Query()] = None, wait: Wait = 0
+    coordinator: CoordinatorDep, site: Annotated[list[str] | None, Query()] = None, wait: Wait = 0
 ) -> Page[Worker]:
     """All workers, or those of each `site`. `wait` ends when each of those has one online."""
 
     def all_online() -> bool:
-        return set(site or ()) <= {offer.site for offer in coordinator.roster.offers({})}
+        return set(site or ()) <= {offer.site for offer in coordinator.workers.offers({})}
 
-    await coordinator.changes.wait(WORKERS, all_online, wait)
-    workers = coordinator.roster.describe(coordinator.dispatcher.busy())
+    await coordinator.notifier.wait(WORKERS, all_online, wait)
+    workers = coordinator.workers.describe(coordinator.dispatcher.busy())
     return Page(items=[worker for worker in workers if not site or worker.site in site])
 
 
-@router.get("/algorithms", dependencies=[READS])
-async def list_algorithms(coordinator: ThisCoordinator) -> Page[AlgorithmInfo]:
+@router.get("/algorithms", dependencies=[CAN_READ])
+async def list_algorithms(coordinator: CoordinatorDep) -> Page[AlgorithmInfo]:
     """What the sites have installed, with each algorithm's params as a JSON Schema."""
-    return Page(items=coordinator.roster.algorithms())
+    return Page(items=coordinator.workers.algorithms())
 
 
-@router.put("/workers/{id}", dependencies=[SHALLOW])
+@router.put("/workers/{id}", dependencies=[LIMIT_DEPTH])
 async def register(
-    coordinator: ThisCoordinator, caller: SiteCaller, id: Name, registration: Registration
+    coordinator: CoordinatorDep, caller: SiteCaller, id: Name, registration: Registration
 ) -> Lease:
-    """Join the cluster under an id of the worker's own making."""
-    caller.act_for(registration.site)
+    """Join the cluster under an id that the worker chooses."""
+    caller.require_site(registration.site)
     if registration.protocol != PROTOCOL:
         raise HTTPException(
             409,
             f"this worker (Plait {registration.version}) speaks protocol {registration.protocol} "
             f"and the coordinator (Plait {version('plait')}) speaks {PROTOCOL}; upgrade the older",
         )
-    known = coordinator.roster.members.get(id)
+    known = coordinator.workers.members.get(id)
     if known is not None and known.registration.site != registration.site:
         raise HTTPException(409, f"worker {id!r} belongs to another site")
-    coordinator.roster.register(id, registration)
+    coordinator.workers.register(id, registration)
     log.info("worker %s of site %r has registered", id, registration.site)
     coordinator.workers_changed()
-    return Lease(seconds=coordinator.roster.lease)
+    return Lease(seconds=coordinator.workers.lease)
 
 
 @router.delete("/workers/{id}", status_code=204)
-async def leave(coordinator: ThisCoordinator, caller: SiteCaller, id: str) -> None:
+async def leave(coordinator: CoordinatorDep, caller: SiteCaller, id: str) -> None:
     """Leave the cluster, so that nobody waits for this worker's lease."""
-    _member(coordinator, caller, id)
-    coordinator.dispatcher.tell_running(WorkerGone(id, left=True))
-    coordinator.roster.remove(id)
+    _find_worker(coordinator, caller, id)
+    coordinator.dispatcher.apply_to_running(WorkerGone(id, left=True))
+    coordinator.workers.remove(id)
     log.info("worker %s has left", id)
     coordinator.workers_changed()
 
 
 @router.post("/workers/{id}/heartbeat")
 async def heartbeat(
-    coordinator: ThisCoordinator, caller: SiteCaller, id: str, beat: Heartbeat
+    coordinator: CoordinatorDep, caller: SiteCaller, id: str, beat: Heartbeat
 ) -> Lease:
     """Renew the lease, and report on tasks."""
-    site = _member(coordinator, caller, id).registration.site
-    changed = coordinator.roster.renew(id, beat.draining)
+    site = _find_worker(coordinator, caller, id).registration.site
+    changed = coordinator.workers.renew(id, beat.draining)
     reports = {report.task: report for report in beat.tasks}
     ids, live = {task.job for task in reports}, coordinator.dispatcher.live
     ended = coordinator.store.jobs.with_ids([job for job in ids if job not in live])
     jobs = {job.id: job for job in ended} | {job: live[job] for job in ids if job in live}
     for (job_id, attempt, rank), report in reports.items():
         if job_id in jobs and jobs[job_id].state.was_given(id, attempt, rank):
-            _take_report(coordinator, live.get(job_id, jobs[job_id]), site, report)
+            _apply_report(coordinator, live.get(job_id, jobs[job_id]), site, report)
     if changed or any(report.outcome for report in beat.tasks):
         coordinator.workers_changed()
-    return Lease(seconds=coordinator.roster.lease)
+    return Lease(seconds=coordinator.workers.lease)
 
 
 @router.get("/workers/{id}/assignments", response_model=Assignments)
 async def poll_assignments(
-    coordinator: ThisCoordinator,
+    coordinator: CoordinatorDep,
     caller: SiteCaller,
     id: str,
     request: Request,
     tag: str = "",
     wait: Wait = 0,
 ) -> StreamingResponse:
-    """All the tasks that the worker should run, as soon as they are not those of `tag`."""
-    member = _member(coordinator, caller, id)
+    """All the tasks that the worker should run, once they differ from those of `tag`."""
+    member = _find_worker(coordinator, caller, id)
 
     def current_tag() -> str:
         return hashlib.sha256(repr(coordinator.dispatcher.tasks_of(id)).encode()).hexdigest()[:16]
 
-    async def notice_hang_up() -> None:
+    async def watch_for_disconnect() -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass
         member.connected = False
 
-    watching = asyncio.create_task(notice_hang_up())
+    watching = asyncio.create_task(watch_for_disconnect())
     try:
-        await coordinator.changes.wait(id, lambda: current_tag() != tag, wait)
+        await coordinator.notifier.wait(id, lambda: current_tag() != tag, wait)
     finally:
         watching.cancel()
-    await coordinator.redis.admit(lambda: coordinator.dispatcher.tasks_of(id))
+    await coordinator.redis.wait_for_users(lambda: coordinator.dispatcher.tasks_of(id))
     # While this call waited, the worker may have left and another site's have taken its id.
-    if (holder := coordinator.roster.members.get(id)) is not None:
-        caller.act_for(holder.registration.site)
+    if (holder := coordinator.workers.members.get(id)) is not None:
+        caller.require_site(holder.registration.site)
     jobs, tasks = dict(coordinator.dispatcher.running), coordinator.dispatcher.tasks_of(id)
 
     async def stream(tag: str) -> AsyncIterator[str]:
@@ -142,18 +148,18 @@ async def poll_assignments(
     return StreamingResponse(stream(current_tag()), media_type="application/json")
 
 
-def _member(coordinator: Coordinator, caller: Caller, id: str) -> Member:
-    if (member := coordinator.roster.members.get(id)) is None:
+def _find_worker(coordinator: Coordinator, caller: Caller, id: str) -> RegisteredWorker:
+    if (member := coordinator.workers.members.get(id)) is None:
         raise HTTPException(404, f"there is no worker {id!r}; it must register first")
-    caller.act_for(member.registration.site)
+    caller.require_site(member.registration.site)
     return member
 
 
-def _take_report(coordinator: Coordinator, job: StoredJob, site: str, report: TaskReport) -> None:
+def _apply_report(coordinator: Coordinator, job: StoredJob, site: str, report: TaskReport) -> None:
     job_id, attempt, rank = report.task
     if report.logs:
         coordinator.store.journal.add_logs(report.task, site, report.logs)
-    coordinator.dispatcher.tell(job_id, Progressed(attempt, rank, report.progress))
+    coordinator.dispatcher.apply(job_id, Progressed(attempt, rank, report.progress))
     is_running = job_id in coordinator.dispatcher.running
     if rank == 0 and is_running and job.state.is_live(attempt, rank):
         curves.sample(coordinator.store.journal, job_id, report.progress)
@@ -164,5 +170,5 @@ def _take_report(coordinator: Coordinator, job: StoredJob, site: str, report: Ta
         coordinator.redis.clear(job_id, attempt)
         return
     if outcome.ending == "interrupted" and outcome.peer is None:
-        coordinator.redis.doubt()
-    coordinator.dispatcher.tell(job_id, Ended(attempt, rank, outcome))
+        coordinator.redis.suspect_outage()
+    coordinator.dispatcher.apply(job_id, Ended(attempt, rank, outcome))

@@ -1,4 +1,4 @@
-"""What outlives the coordinator's process: rows in SQL, and files in the artifact folder.
+"""The coordinator's lasting state: rows in a SQL database, and files in the artifact folder.
 
 The store is used from the event loop's thread alone, and a transaction never spans an `await`. So
 each change is atomic without locks, and what a route has checked still holds when it writes.
@@ -7,29 +7,25 @@ each change is atomic without locks, and what a route has checked still holds wh
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from plait_coordinator.store.blobs import UPLOADS, Blobs
+from plait_coordinator.store.blobs import UPLOADS, ArtifactFolder, BlobStore
 from plait_coordinator.store.database import Database
-from plait_coordinator.store.datasets import Datasets
-from plait_coordinator.store.folder import Folder
-from plait_coordinator.store.jobs import Jobs
+from plait_coordinator.store.jobs import DatasetStore, JobStore
 from plait_coordinator.store.journal import Journal
-from plait_coordinator.store.tokens import Tokens
-from plait_coordinator.store.workers import Workers
+from plait_coordinator.store.tokens import TokenStore
 
 
-class Store:
+class CoordinatorStore:
     """Opens the state folder and the database, and brings both up to date."""
 
     def __init__(self, state: Path, database_url: str | None) -> None:
         self.database = Database(database_url, state / "plait.db")
-        self.folder = Folder(state / "artifacts")
+        self.folder = ArtifactFolder(state / "artifacts")
         self.transaction = self.database.transaction
-        self.blobs = Blobs(self.database, self.folder)
-        self.datasets = Datasets(self.database)
-        self.jobs = Jobs(self.database)
+        self.blobs = BlobStore(self.database, self.folder)
+        self.datasets = DatasetStore(self.database)
+        self.jobs = JobStore(self.database)
         self.journal = Journal(self.database)
-        self.tokens = Tokens(self.database)
-        self.workers = Workers(self.database)
+        self.tokens = TokenStore(self.database)
         self.folder.sweep(keep=self.blobs.files())
 
     def delete_job(self, job: str) -> None:

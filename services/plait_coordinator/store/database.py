@@ -13,8 +13,8 @@ import sqlalchemy as sa
 from plait.errors import InputError
 from plait_coordinator.store.migrations import bring_up_to_date
 
-# Queries run on the event loop, which a server that has gone silent would otherwise stop for good.
-_LIMITS = {"connect_timeout": 5, "tcp_user_timeout": 10_000, "keepalives_idle": 5}
+# Queries run on the event loop, so without timeouts an unresponsive server would block it forever.
+_TIMEOUTS = {"connect_timeout": 5, "tcp_user_timeout": 10_000, "keepalives_idle": 5}
 
 
 class Database:
@@ -72,7 +72,7 @@ class Database:
 
 
 def _parse(url: str | sa.URL) -> sa.URL:
-    """No message repeats the URL or a piece of it, since that may be the password."""
+    """Errors never quote the URL, since it may hold a password."""
     try:
         address = sa.make_url(url)
     except (sa.exc.ArgumentError, ValueError):
@@ -99,13 +99,13 @@ def _engine(url: str | sa.URL) -> sa.Engine:
     address = _parse(url)
     create = partial(sa.create_engine, address, hide_parameters=True, json_serializer=_to_json)
     if address.drivername != "sqlite":
-        limits = {name: value for name, value in _LIMITS.items() if name not in address.query}
+        limits = {name: value for name, value in _TIMEOUTS.items() if name not in address.query}
         return create(pool_pre_ping=True, connect_args=limits)
     engine = create()
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: sqlite3.Connection, _: object) -> None:
-        # Left to itself the driver begins no transaction for DDL, so a kill tears a migration.
+        # By default the driver runs DDL outside transactions, so a crash could half-migrate.
         connection.isolation_level = None
         for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
             connection.execute(f"PRAGMA {pragma}")

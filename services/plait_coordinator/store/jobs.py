@@ -1,4 +1,4 @@
-"""Jobs: what was submitted, which never changes, and the lifecycle's state, which does."""
+"""Stored jobs and registered datasets."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from pydantic import TypeAdapter
 
-from plait.api.schemas import FINAL_STATES, State
+from plait.api.schemas import FINAL_STATES, Dataset, State
 from plait.spec.job import DatasetSpec, JobSpec, PartSpec
 from plait.spec.part import Part
 from plait_coordinator.lifecycle.state import JobState
 from plait_coordinator.store.database import Database
-from plait_coordinator.store.tables import jobs
+from plait_coordinator.store.tables import datasets, jobs
 
 
 @dataclass(frozen=True)
 class Submission:
-    """An accepted job. In `dataset` a name has been looked up and every `shares` is a number."""
+    """An accepted job. `dataset` has the actual parts, with a number for every `shares`."""
 
     id: str
     spec: JobSpec
@@ -61,7 +61,7 @@ _DOCUMENTS = ("submission", "lifecycle")
 _PAGE_BYTES = 4 << 20
 
 
-class Jobs:
+class JobStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -137,3 +137,34 @@ def _parse(row: sa.Row[Any]) -> StoredJob:
 
 def _columns(state: JobState) -> dict[str, Any]:
     return {"state": state.state, "lifecycle": _STATE.dump_python(state, mode="json")}
+
+
+class DatasetStore:
+    """A dataset keeps a copy of what its inspection found, so that job may be deleted."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def put(self, dataset: Dataset) -> None:
+        document = dataset.model_dump(mode="json")
+        row = {"name": dataset.name, "job": dataset.job, "document": document}
+        self._database.put(datasets, row)
+
+    def delete(self, name: str) -> None:
+        self._database.write(datasets.delete().filter_by(name=name))
+
+    def get(self, name: str) -> Dataset | None:
+        return next(iter(self._load(datasets.select().filter_by(name=name))), None)
+
+    def inspected_by(self, job: str) -> Dataset | None:
+        return next(iter(self._load(datasets.select().filter_by(job=job))), None)
+
+    def names(self) -> list[str]:
+        return [row.name for row in self._database.rows(sa.select(datasets.c.name))]
+
+    def page(self, limit: int, after: str | None) -> list[Dataset]:
+        query = datasets.select().where(datasets.c.name > (after or ""))
+        return self._load(query.order_by(datasets.c.name).limit(limit))
+
+    def _load(self, query: sa.Executable) -> list[Dataset]:
+        return [Dataset.model_validate(row.document) for row in self._database.rows(query)]

@@ -1,4 +1,4 @@
-"""What is written down about a job as it runs: events, log lines and small documents."""
+"""A job's history: its events, its log lines and the small documents that tasks record."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from plait.api.schemas import Event, LogLine
 from plait.api.work import Logged, TaskId
-from plait_coordinator.lifecycle.events import Note
+from plait_coordinator.lifecycle.events import RecordEvent
 from plait_coordinator.lifecycle.state import JobState
 from plait_coordinator.store.database import Database
 from plait_coordinator.store.tables import events, logs, records
@@ -17,7 +17,7 @@ class Journal:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def add_event(self, job: str, state: JobState, note: Note, now: float) -> None:
+    def add_event(self, job: str, state: JobState, note: RecordEvent, now: float) -> None:
         site = None if note.rank is None else state.tasks[note.rank].site
         row = {"job": job, "time": now, "attempt": state.attempt or None, "site": site}
         self._database.write(events.insert().values(row | vars(note)))

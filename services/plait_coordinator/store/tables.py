@@ -2,33 +2,22 @@
 
 from typing import Any
 
-from sqlalchemy import (
-    JSON,
-    BigInteger,
-    Column,
-    Double,
-    ForeignKey,
-    Index,
-    Integer,
-    MetaData,
-    Table,
-    TypeDecorator,
-    types,
-)
+import sqlalchemy as sa
+from sqlalchemy import JSON, BigInteger, Column, Double, ForeignKey, Index, Integer, Table
 
 # The latest migration.
 REVISION = "0001"
 
-metadata = MetaData()
+metadata = sa.MetaData()
 
 # SQLite numbers rows by itself only in a column that is declared INTEGER, which has 64 bits there.
 _Serial = BigInteger().with_variant(Integer(), "sqlite")
 
 
-class Text(TypeDecorator[str]):
-    """Text with what a database cannot hold spelled out: NUL, and halves of surrogate pairs."""
+class Text(sa.TypeDecorator[str]):
+    """Text in which NUL and lone surrogates are escaped, since a database cannot store them."""
 
-    impl = types.Text
+    impl = sa.Text
     cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: object) -> str | None:

@@ -1,10 +1,10 @@
-"""Tokens, of which only a digest is kept. Each has 256 random bits, so a fast hash is enough."""
+"""Tokens. Only a digest is stored; a token has 256 random bits, so a fast hash is enough."""
 
 import hashlib
 import secrets
 import time
 
-from plait.api.credentials import NewToken, Role, Token
+from plait.api.schemas import NewToken, Role, Token
 from plait_coordinator.store.database import Database
 from plait_coordinator.store.tables import tokens
 
@@ -13,7 +13,7 @@ def _digest(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
-class Tokens:
+class TokenStore:
     """Held in memory and written through, since every request looks one up."""
 
     def __init__(self, database: Database) -> None:
@@ -25,7 +25,7 @@ class Tokens:
         return self._by_digest.get(_digest(secret))
 
     def named(self) -> dict[str, Token]:
-        return {token.name: token for token in sorted(self._by_digest.values(), key=_name)}
+        return dict(sorted((token.name, token) for token in self._by_digest.values()))
 
     def sites(self) -> set[str]:
         return {token.site for token in self._by_digest.values() if token.site is not None}
@@ -40,7 +40,3 @@ class Tokens:
     def revoke(self, name: str) -> None:
         self._database.write(tokens.delete().filter_by(name=name))
         self._by_digest = {d: token for d, token in self._by_digest.items() if token.name != name}
-
-
-def _name(token: Token) -> str:
-    return token.name

@@ -8,31 +8,33 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
-from pydantic import ValidationError
-
 from plait.api import DEFAULT_URL
 from plait.api.connection import Connection
-from plait.api.credentials import (
+from plait.api.errors import WaitTimeoutError
+from plait.api.handle import JobHandle, read_pages
+from plait.api.schemas import (
+    AlgorithmInfo,
+    Artifact,
+    Dataset,
     Enrolment,
+    Job,
     NewToken,
+    Page,
     Role,
     Site,
     SiteRequest,
+    State,
     Status,
     Token,
     TokenRequest,
+    Worker,
 )
-from plait.api.errors import WaitTimeoutError
-from plait.api.handle import JobHandle
-from plait.api.paging import read_pages
-from plait.api.schemas import AlgorithmInfo, Artifact, Dataset, Job, Page, State, Worker
-from plait.errors import InputError
 from plait.spec.job import DatasetSpec, JobSpec, parse_job
-from plait.spec.strict import StrictModel, explain
+from plait.spec.strict import StrictModel, validate
 
 
 class Client:
-    """Submits jobs and fetches what they made. It may be shared between threads.
+    """Submits jobs and fetches their results. It may be shared between threads.
 
     `url`, `token` and `ca` default to PLAIT_URL, PLAIT_TOKEN and PLAIT_CA. A call that gets no
     answer is repeated for `patience` seconds, and takes effect at most once.
@@ -66,7 +68,7 @@ class Client:
     def submit(
         self, job: Mapping[str, Any] | JobSpec, *, idempotency_key: str | None = None
     ) -> JobHandle:
-        """Queue a job. The same key with the same job gives the job that it made before."""
+        """Queue a job. Repeating a call with the same key returns the first call's job."""
         answer = self._connection.call(
             "POST",
             "/v1/jobs",
@@ -91,14 +93,8 @@ class Client:
         deadline = time.monotonic() + timeout
         while True:
             left = max(0.0, deadline - time.monotonic())
-            workers = read_pages(
-                self._connection,
-                "/v1/workers",
-                Page[Worker],
-                patience=left,
-                site=wanted,
-                wait=min(left, 20.0),
-            )
+            query: dict[str, Any] = {"site": wanted, "wait": min(left, 20.0), "patience": left}
+            workers = read_pages(self._connection, "/v1/workers", Page[Worker], **query)
             absent = set(wanted) - {worker.site for worker in workers if worker.state == "online"}
             if not absent:
                 return
@@ -112,7 +108,7 @@ class Client:
     def put_dataset(self, name: str, dataset: Mapping[str, Any] | DatasetSpec) -> Dataset:
         """Register a dataset, or replace it. The sites then inspect it: see `dataset`."""
         answer = self._connection.call(
-            "PUT", _route("datasets", name), _checked(DatasetSpec, dataset)
+            "PUT", _route("datasets", name), validate(DatasetSpec, dataset)
         )
         return Dataset.model_validate_json(answer)
 
@@ -129,7 +125,7 @@ class Client:
         self._connection.call("DELETE", _route("datasets", name))
 
     def put_file(self, name: str, path: str | Path) -> Artifact:
-        """Upload an operand, which params then name as `{"file": name}`."""
+        """Upload a file, which a job's params can then name as `{"file": name}`."""
         with Path(path).open("rb") as file:
             answer = self._connection.upload(_route("files", name), file)
         return Artifact.model_validate_json(answer)
@@ -139,7 +135,7 @@ class Client:
         self._connection.call("DELETE", _route("files", name))
 
     def status(self) -> Status:
-        """Who this token is, and the coordinator's version."""
+        """Whose token this is, and the coordinator's version."""
         return Status.model_validate_json(self._connection.call("GET", "/v1/status"))
 
     def sites(self) -> list[Site]:
@@ -147,7 +143,7 @@ class Client:
 
     def add_site(self, name: str) -> Enrolment:
         """Enrol a site, and get the token for its workers."""
-        answer = self._make_secret("/v1/sites", _checked(SiteRequest, {"name": name}))
+        answer = self._post_once("/v1/sites", validate(SiteRequest, {"name": name}))
         return Enrolment.model_validate_json(answer)
 
     def remove_site(self, name: str) -> None:
@@ -158,23 +154,16 @@ class Client:
         return list(read_pages(self._connection, "/v1/tokens", Page[Token]))
 
     def add_token(self, name: str, role: Role, site: str | None = None) -> NewToken:
-        request = _checked(TokenRequest, {"name": name, "role": role, "site": site})
-        return NewToken.model_validate_json(self._make_secret("/v1/tokens", request))
+        request = validate(TokenRequest, {"name": name, "role": role, "site": site})
+        return NewToken.model_validate_json(self._post_once("/v1/tokens", request))
 
     def revoke_token(self, name: str) -> None:
         self._connection.call("DELETE", _route("tokens", name))
 
-    def _make_secret(self, route: str, request: StrictModel) -> bytes:
+    def _post_once(self, route: str, request: StrictModel) -> bytes:
         """A secret is shown only once, so the call is not repeated if its reply is lost."""
         self.status()  # This call may be repeated, and so waits for a coordinator that is starting.
         return self._connection.call("POST", route, request, patience=0)
-
-
-def _checked(model: type[StrictModel], given: object) -> StrictModel:
-    try:
-        return model.model_validate(given)
-    except ValidationError as error:
-        raise InputError(explain(error)) from None
 
 
 def _route(collection: str, name: str) -> str:

@@ -1,4 +1,4 @@
-"""One job, seen from a client."""
+"""One job as the Python client sees it: its state, its outputs and its model."""
 
 import json
 import logging
@@ -11,38 +11,48 @@ from typing import Any
 from urllib.parse import quote
 
 from plait.api.connection import Connection
-from plait.api.embeddings import Neighbor, Vector
 from plait.api.errors import JobError, WaitTimeoutError
-from plait.api.paging import read_pages
-from plait.api.rows import request_predictions
-from plait.api.schemas import Artifact, Event, Job, LogLine, Page
+from plait.api.schemas import (
+    MAX_ROWS,
+    Artifact,
+    Event,
+    Item,
+    Job,
+    LogLine,
+    Neighbor,
+    Page,
+    PredictRequest,
+    Vector,
+)
+from plait.errors import InputError
+from plait.spec.strict import validate
 
 log = logging.getLogger(__name__)
 
 _LONG_POLL = 20.0
 _REFRESH = 0.15
 # A job outlives a restart of the coordinator, so whoever waits for the job should too.
-_RESTART_PATIENCE = 120.0
+_RESTART_SECONDS = 120.0
 
 
 class JobHandle:
-    """Follows, steers and fetches the job `id`."""
+    """Watches or cancels the job `id`, and fetches its outputs."""
 
     def __init__(self, connection: Connection, id: str) -> None:
         self.id = id
         self._connection = connection
         self._route = f"/v1/jobs/{quote(id, safe='')}"
-        self._patience = max(connection.patience, _RESTART_PATIENCE)
+        self._patience = max(connection.patience, _RESTART_SECONDS)
 
     def __repr__(self) -> str:
         return f"JobHandle({self.id!r})"
 
     def status(self, wait: float = 0) -> Job:
-        """The job after `wait` seconds, or as soon as it has ended."""
+        """The job's state. Waits up to `wait` seconds for it to end."""
         return self._poll(wait, None)
 
     def follow(self) -> Iterator[Job]:
-        """The job now and whenever it has changed, until it has ended."""
+        """Yield the job now, and again after each change, until it ends."""
         job = self.status()
         yield job
         while not job.ended:
@@ -51,7 +61,7 @@ class JobHandle:
                 yield job
 
     def wait(self, timeout: float | None = None) -> Job:
-        """The job once it has ended, in whatever way."""
+        """Wait until the job has succeeded, failed or been cancelled."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while True:
             left = max(0.0, deadline - time.monotonic())
@@ -94,7 +104,7 @@ class JobHandle:
         return read_pages(self._connection, f"{self._route}/events", Page[Event])
 
     def logs(self, follow: bool = False) -> Iterator[LogLine]:
-        """The lines so far, and with `follow` those to come, until the job has ended."""
+        """The log so far. With `follow`, also new lines until the job ends."""
         cursor, patience, last_round = None, None, not follow
         while True:
             route = f"{self._route}/logs"
@@ -112,7 +122,7 @@ class JobHandle:
         return list(read_pages(self._connection, f"{self._route}/artifacts", Page[Artifact]))
 
     def download(self, name: str, path: str | Path) -> Path:
-        """Save an artifact as `path`, or in it if it is a folder. It appears only when whole."""
+        """Save an artifact as `path`, or in it if it is a folder. No partial file is left."""
         target = Path(path) / Path(name).name if Path(path).is_dir() else Path(path)
         partial = target.with_name(f".{uuid.uuid4().hex}.partial")
         try:
@@ -124,7 +134,14 @@ class JobHandle:
 
     def predict(self, rows: Any, *, unknown: str = "error") -> dict[str, Any]:
         """Apply the job's model at the coordinator to a list of rows, an array or a frame."""
-        return request_predictions(self._connection, self._route, rows, unknown)
+        listed, joined = _as_list(rows), dict[str, Any]()
+        for begin in range(0, max(len(listed), 1), MAX_ROWS):
+            batch = [_plain(row) for row in listed[begin : begin + MAX_ROWS]]
+            request = validate(PredictRequest, {"rows": batch, "unknown": unknown})
+            answer = json.loads(self._connection.call("POST", f"{self._route}/predict", request))
+            for name, values in answer.items():
+                joined[name] = values if name == "classes" else joined.get(name, []) + values
+        return joined
 
     def vector(self, node: str) -> list[float]:
         """A node's vector, from a finished embedding."""
@@ -155,3 +172,41 @@ class JobHandle:
     def _poll(self, wait: float, patience: float | None) -> Job:
         answer = self._connection.call("GET", self._route, query={"wait": wait}, patience=patience)
         return Job.model_validate_json(answer)
+
+
+def read_pages(
+    connection: Connection,
+    route: str,
+    page: type[Page[Item]],
+    *,
+    patience: float | None = None,
+    **query: Any,
+) -> Iterator[Item]:
+    """Every item at `route`, fetched a page at a time."""
+    while True:
+        answer = connection.call("GET", route, query=query, patience=patience)
+        batch = page.model_validate_json(answer)
+        yield from batch.items
+        if batch.next is None:
+            return
+        query["cursor"] = batch.next
+
+
+def _as_list(rows: Any) -> list[Any]:
+    if hasattr(rows, "to_dicts"):  # Polars
+        return list(rows.to_dicts())
+    if hasattr(rows, "iloc"):  # pandas
+        return list(rows.astype(object).where(rows.notna(), None).to_dict("records"))
+    if isinstance(rows, str | dict) or not hasattr(rows, "__iter__"):
+        raise InputError("give a list of rows, an array or a frame; plait.predict reads files")
+    return list(rows)
+
+
+def _plain(value: Any) -> Any:
+    """`value` in plain Python types, with None for NaN."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {name: _plain(cell) for name, cell in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(cell) for cell in value]
+    return None if value != value else value

@@ -1,14 +1,15 @@
-"""The documents that the coordinator gives to users.
+"""The documents that pass between users and the coordinator.
 
-Readers ignore fields that they do not know, so an older client can talk to a newer coordinator.
+Unknown fields of an answer are ignored, so an older client can talk to a newer coordinator.
 """
 
 from datetime import datetime
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
-from pydantic import ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from plait.spec.strict import FailFastModel
+from plait.spec.job import Name
+from plait.spec.strict import FailFastModel, StrictModel
 
 State = Literal["queued", "running", "recovering", "succeeded", "failed", "cancelled"]
 FINAL_STATES: tuple[State, ...] = ("succeeded", "failed", "cancelled")
@@ -19,13 +20,13 @@ Item = TypeVar("Item")
 
 
 class Document(FailFastModel):
-    """An immutable value on the wire."""
+    """An immutable JSON document of the API."""
 
     model_config = ConfigDict(frozen=True, validate_by_name=True, serialize_by_alias=True)
 
 
 class Page(Document, Generic[Item]):
-    """A piece of a list. Pass `next` as `cursor` to get the piece after it."""
+    """One page of a list. Pass `next` as `cursor` to get the next page."""
 
     items: list[Item]
     next: str | None = None
@@ -41,7 +42,7 @@ class Problem(Document):
 
 
 class Failure(Document):
-    """The first cause of a job's failure. `kind` is an exception's class or the like."""
+    """The first cause of a job's failure. `kind` is usually the name of an exception."""
 
     kind: str
     message: str
@@ -56,7 +57,7 @@ class Failure(Document):
 
 
 class Awaited(Document):
-    """Something that holds a job up."""
+    """Something that a job is waiting for."""
 
     site: str | None = None
     rank: int | None = None
@@ -76,7 +77,7 @@ class TaskStatus(Document):
 
 
 class Job(Document):
-    """Where a job stands. A metric that is not a finite number is null."""
+    """A job's state. A metric that is not a finite number is null."""
 
     id: str
     name: str | None
@@ -102,7 +103,7 @@ class Job(Document):
 
 
 class Event(Document):
-    """A turn in a job's life."""
+    """Something that happened to a job."""
 
     id: int
     time: datetime
@@ -219,3 +220,103 @@ class Health(Document):
     """A probe's answer."""
 
     status: Literal["ok"] = "ok"
+
+
+Role = Literal["admin", "analyst", "reader", "site"]
+
+
+class TokenRequest(StrictModel):
+    """A token to be made. Its `name` identifies the user in jobs and in the sites' audit logs."""
+
+    name: Name
+    role: Role
+    site: Name | None = Field(default=None, description="The site that a site's token acts for.")
+
+    @model_validator(mode="after")
+    def _check_site(self) -> Self:
+        if (self.role == "site") != (self.site is not None):
+            raise ValueError("'site' goes with the role 'site', which needs it")
+        return self
+
+
+class Token(Document):
+    """A token's name and role, without its secret."""
+
+    name: str
+    role: Role
+    site: str | None
+    created_at: datetime
+
+
+class NewToken(Token):
+    """A token with its secret, which is shown only once."""
+
+    token: str = Field(repr=False)
+
+
+class SiteRequest(StrictModel):
+    """A site to be enrolled."""
+
+    name: Name
+
+
+class Site(Document):
+    """A site that has a token or has had a worker. `workers` counts those that are online."""
+
+    name: str
+    tokens: list[str]
+    workers: int
+
+
+class Enrolment(Document):
+    """A new site's token, shown once, and the coordinator's address for sites if one is set."""
+
+    name: str
+    token: str = Field(repr=False)
+    url: str | None
+
+
+class RedisStatus(Document):
+    """Redis as the coordinator finds it. `url` is the one for sites, without any credential."""
+
+    url: str
+    shards: list[str]
+    problem: str | None
+    warnings: list[str]
+    task_users: bool
+
+
+class Status(Document):
+    """The coordinator's version, and whose token the caller holds. Analysts are shown no Redis."""
+
+    version: str
+    protocol: int
+    name: str
+    role: Role
+    site: str | None
+    redis: RedisStatus | None
+
+
+class Vector(BaseModel):
+    node: str
+    vector: list[float]
+
+
+class Neighbor(BaseModel):
+    node: str
+    similarity: float
+    """The cosine of the angle between the two vectors."""
+
+
+MAX_ROWS = 10_000
+
+Cell = bool | int | float | str | None
+
+
+class PredictRequest(StrictModel):
+    """Rows by column name, or as lists in the order in which the model uses its columns."""
+
+    rows: list[dict[str, Cell] | list[Cell]] = Field(max_length=MAX_ROWS)
+    unknown: Literal["error", "ignore"] = Field(
+        "error", description="What to do with a level that the model has not seen."
+    )

@@ -1,8 +1,8 @@
 """The documents that pass between workers and the coordinator.
 
-Each side tells the other its whole present state and never a difference: the coordinator lists
-every task that a worker should be running, and a worker repeats a report until it is answered. So
-any call may be lost, or made twice.
+Each side sends its whole current state, never a change. The coordinator lists every task that a
+worker should be running, and a worker repeats a report until it gets an answer. So it is safe for
+any call to be lost or made twice.
 """
 
 from typing import Any, Literal, NamedTuple, Self
@@ -19,7 +19,7 @@ MAX_BODY_BYTES = 16 << 20
 
 
 class TaskId(NamedTuple):
-    """One rank in one attempt. The attempt's number is what shuts out a stale task."""
+    """One rank in one attempt. The attempt number lets the coordinator reject a stale task."""
 
     job: str
     attempt: int
@@ -31,7 +31,7 @@ class TaskId(NamedTuple):
 
 
 class _FromWorker(Document):
-    """What one site says is shown to everyone, so it must be fit to be written out again."""
+    """What a worker sends is shown to users, so it must be text that can be encoded again."""
 
     @model_validator(mode="after")
     def _check_text(self) -> Self:
@@ -112,7 +112,7 @@ class Progress(Document):
 class Outcome(Document):
     """How a task ended.
 
-    `failed` is an error that would come again, and `crashed` a process that died without a word.
+    `failed` is an error that a retry would repeat, and `crashed` a process that died unannounced.
     `interrupted` is trouble in the group, begun by rank `peer` if that is known. `stopped` is a
     task that was ended because its attempt was over.
     """
@@ -134,7 +134,7 @@ class Logged(Document):
 
 
 class TaskReport(Document):
-    """The news of one task."""
+    """A task's progress, new log lines and outcome."""
 
     task: TaskId
     progress: Progress = Progress()

@@ -2,14 +2,14 @@
 
 import json
 import posixpath
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from plait.errors import InputError
 from plait.spec.part import Axis
 from plait.spec.read import ReadOptions
-from plait.spec.strict import StrictModel, explain
+from plait.spec.strict import StrictModel, json_levels, validate
 
 MAX_TASKS = 1024
 
@@ -29,8 +29,8 @@ class PartSpec(StrictModel):
 
     @field_validator("path")
     @classmethod
-    def _stay_inside(cls, path: str) -> str:
-        # The worker has the last word, since only it can follow links. This answers sooner.
+    def _check_path(cls, path: str) -> str:
+        # The worker checks again, since only it can follow links. This gives an earlier error.
         if not path.isprintable():
             raise ValueError(f"{path!r} holds a character that cannot be printed")
         if posixpath.isabs(path) or posixpath.normpath(path).split("/")[0] == "..":
@@ -41,14 +41,14 @@ class PartSpec(StrictModel):
 
     @field_validator("shares", mode="before")
     @classmethod
-    def _count_or_auto(cls, shares: Any) -> Any:
+    def _check_shares(cls, shares: Any) -> Any:
         if shares != "auto" and (type(shares) is not int or not 1 <= shares <= MAX_TASKS):
             raise ValueError(f"give a whole number from 1 to {MAX_TASKS}, or 'auto'")
         return shares
 
 
 class DatasetSpec(StrictModel):
-    """Where the pieces of one table lie, and how they are read."""
+    """Where the parts of one table are, and how they are read."""
 
     axis: Axis = "rows"
     read: ReadOptions = ReadOptions()
@@ -78,20 +78,20 @@ class JobSpec(StrictModel):
         default=30.0, ge=0, description="Time between checkpoints; 0 takes one at every step."
     )
     stall_seconds: float = Field(
-        default=1800.0, gt=0, description="How long the job may stand still before it fails."
+        default=1800.0, gt=0, description="How long the job may make no progress before it fails."
     )
     max_failures: int = Field(default=3, ge=0, description="How many crashes the job survives.")
 
     @field_validator("dataset", mode="before")
     @classmethod
-    def _choose_form(cls, given: Any) -> Any:
-        # Left to the union, one mistake would be reported once for each of its members.
+    def _parse_dataset(cls, given: Any) -> Any:
+        # Otherwise pydantic would report one mistake once for each member of the union.
         if given is None or isinstance(given, str):
             return given
         return DatasetSpec.model_validate(given)
 
     @model_validator(mode="after")
-    def _check_whole(self) -> Self:
+    def _check_job(self) -> Self:
         if (self.dataset is None) == (self.tasks is None):
             raise ValueError("give either 'dataset', or 'tasks' for a job that reads no data")
         try:
@@ -102,8 +102,13 @@ class JobSpec(StrictModel):
 
 
 def parse_job(document: object) -> JobSpec:
-    """The job in a YAML or JSON document, or an `InputError` that names each fault's place."""
-    try:
-        return JobSpec.model_validate(document)
-    except ValidationError as error:
-        raise InputError(explain(error)) from None
+    """The job in a YAML or JSON document, or an `InputError` that says what is wrong and where."""
+    return validate(JobSpec, document)
+
+
+def files_named(params: dict[str, Any]) -> Iterator[str]:
+    """The uploaded files that params name: the NAME of each `{file: NAME}`, at any depth."""
+    for level in json_levels(list(params.values())):
+        for value in level:
+            if isinstance(value, dict) and len(value) == 1 and isinstance(value.get("file"), str):
+                yield value["file"]

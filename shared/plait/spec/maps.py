@@ -1,8 +1,8 @@
 """Federation maps: which rectangle of the whole table each part holds.
 
-A map's pieces tile the whole exactly, but for two kinds in which every piece is the whole:
-BROADCAST, where each is a copy, and PART, where each is an addend. Ranges are half-open. A piece
-may be empty, since a site may have no rows.
+A map's pieces cover the table with no gap or overlap. Two kinds differ, and each of their pieces
+spans the whole table: in BROADCAST each is a copy, and in PART the table is their sum. Ranges are
+half-open. A piece may be empty, since a site may have no rows.
 """
 
 from collections import Counter
@@ -62,7 +62,7 @@ class FederationMap(StrictModel):
 
     @classmethod
     def of(cls, pieces: Sequence[Piece], kind: Kind | None = None) -> Self:
-        """The map of these pieces. BROADCAST and PART must be named; other kinds can be seen."""
+        """The map of these pieces. `kind` is inferred, except for BROADCAST and PART."""
         if not pieces:
             raise InputError("a federation map needs at least one piece")
         shape = max(piece.rows[1] for piece in pieces), max(piece.columns[1] for piece in pieces)
@@ -76,7 +76,7 @@ class FederationMap(StrictModel):
 
     @classmethod
     def split(cls, axis: int, lengths: Sequence[int], across: int, sites: Sequence[str]) -> Self:
-        """Rank after rank holds `lengths` along `axis`, and all `across` of the other axis."""
+        """Rank i holds `lengths[i]` along `axis`. The other axis has the length `across`."""
         pieces, begin = [], 0
         for rank, (length, site) in enumerate(zip(lengths, sites, strict=True)):
             whole = Piece(rows=(0, across), columns=(0, across), site=site, rank=rank)
@@ -90,7 +90,7 @@ class FederationMap(StrictModel):
         return cls.of(pieces, "FULL" if len(pieces) == 1 else _SPLIT_KINDS[axis])
 
     @model_validator(mode="after")
-    def _is_sound(self) -> Self:
+    def _check_pieces(self) -> Self:
         _check(self.kind, self.shape, self.pieces)
         return self
 
@@ -178,7 +178,7 @@ def _check(kind: Kind, shape: tuple[int, int], pieces: Sequence[Piece]) -> None:
 
 
 def _check_tiling(shape: tuple[int, int], pieces: Sequence[Piece]) -> None:
-    """Cover counts are the running sums of signed corners, so the corners must be the whole's."""
+    """Rectangles tile the table exactly when their signed corners cancel, apart from its own."""
     corners: Counter[tuple[int, int]] = Counter()
     rectangles = [(1, piece.rows, piece.columns) for piece in pieces]
     for sign, rows, columns in [*rectangles, (-1, (0, shape[0]), (0, shape[1]))]:

@@ -1,10 +1,14 @@
-"""The base of every value that a user writes: immutable, and strict about names."""
+"""Validation of what users write, and the error messages that it gives."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
+
+from plait.errors import InputError
+
+ModelT = TypeVar("ModelT", bound=BaseModel)
 
 _MAX_SUGGESTED_LENGTH = 256
 
@@ -31,7 +35,7 @@ def listed(names: Sequence[str]) -> str:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest known one, or else a few of them."""
+    """A hint for an unknown name: the closest known name, or else a list of the known ones."""
     by_lower = {candidate.lower(): candidate for candidate in sorted(known)}
     name = name[:_MAX_SUGGESTED_LENGTH]  # Comparing takes quadratic time.
     # difflib rates two swapped letters no better than a wrong one.
@@ -43,8 +47,16 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"known: {listed(list(by_lower.values())) or 'none'}"
 
 
+def validate(model: type[ModelT], given: object) -> ModelT:
+    """`given` as a `model`, or an `InputError` that says what is wrong and where."""
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        raise InputError(explain(error)) from None
+
+
 def explain(error: ValidationError) -> str:
-    """Each of a validation's faults with its place, on one line."""
+    """The errors of a validation, each with its location, on one line."""
     faults = []
     for fault in error.errors():
         place = ".".join(str(step) for step in fault["loc"])

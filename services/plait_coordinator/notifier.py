@@ -7,14 +7,14 @@ from contextlib import suppress
 WORKERS = "workers"
 
 
-class Changes:
+class Notifier:
     """A topic is a job's id, a worker's id or `WORKERS`."""
 
     def __init__(self) -> None:
         self._waiting: dict[str, set[asyncio.Event]] = {}
         self._closed = False
 
-    def announce(self, *topics: str) -> None:
+    def notify(self, *topics: str) -> None:
         for topic in topics:
             for event in self._waiting.get(topic, ()):
                 event.set()
@@ -22,10 +22,10 @@ class Changes:
     def close(self) -> None:
         """Release every poll, now and from now on, so that the server can stop."""
         self._closed = True
-        self.announce(*self._waiting)
+        self.notify(*self._waiting)
 
     async def wait(self, topic: str, until: Callable[[], bool], seconds: float) -> None:
-        """Return when `until` holds, which is tried at each announcement, or after `seconds`."""
+        """Return when `until` holds, or after `seconds`. It is tested at each `notify`."""
         event = asyncio.Event()
         self._waiting.setdefault(topic, set()).add(event)
         try:

@@ -1,7 +1,7 @@
-"""The coordinator's dealings with Redis: its health, its task users, and clearing up in it.
+"""Checks Redis's health, keeps its ACL users up to date, and deletes the keys of ended attempts.
 
-While Redis is away or refuses writes no attempt starts, so an outage costs a job only one attempt.
-Each visit makes Redis's users those of the attempts that run, whatever either side has forgotten.
+While Redis is down or refuses writes no attempt starts, so an outage costs a job only one attempt.
+Each check leaves Redis with one user for each running task, even if either side has restarted.
 """
 
 import asyncio
@@ -23,14 +23,14 @@ log = logging.getLogger(__name__)
 _PROBE_SECONDS, _RETRY_SECONDS = 2.0, 0.2
 
 
-class RedisWatch:
+class RedisMonitor:
     """`problem` says why Redis cannot be used, or is `None` when it can."""
 
     def __init__(self, settings: Settings, live: Callable[[], Iterable[StoredJob]]) -> None:
         self.problem: str | None = "it has not answered yet"
         self.warnings: list[str] = []
         self.shards: list[str] = []
-        # The configured URL goes to a site only once Redis has said that there is no other way.
+        # Tasks get the shared URL only after Redis has refused to create ACL users.
         self.has_task_users = settings.task_users != "off"
         self._may_fall_back = settings.task_users == "auto"
         self._url = urls.trusting(settings.redis_url, settings.ca)
@@ -39,8 +39,8 @@ class RedisWatch:
         self._live = live
         self._tried: Collection[TaskId] = ()
         self._groups: set[tuple[str, int | None]] = set()
-        self._doubts = 0
-        self._due, self._visited = asyncio.Event(), asyncio.Condition()
+        self._suspicions = 0
+        self._due, self._checked = asyncio.Event(), asyncio.Condition()
 
     @property
     def address(self) -> str:
@@ -50,28 +50,28 @@ class RedisWatch:
     def url_for(self, task: TaskId) -> str:
         return self._users.url(self._public_url, task) if self.has_task_users else self._public_url
 
-    async def admit(self, tasks: Callable[[], Iterable[TaskId]]) -> None:
+    async def wait_for_users(self, tasks: Callable[[], Iterable[TaskId]]) -> None:
         """Return once each task has its user, or Redis has failed to make it."""
-        async with self._visited:
+        async with self._checked:
             while self.has_task_users and any(task not in self._tried for task in tasks()):
                 self._due.set()
-                await self._visited.wait()
+                await self._checked.wait()
 
     def clear(self, job: str, attempt: int | None) -> None:
         """Delete the keys of an attempt, or of all of a job's, as soon as Redis answers."""
         self._groups.add((job, attempt))
         self._due.set()
 
-    def doubt(self) -> None:
-        """A task has lost Redis. Count it as away until it has answered again."""
+    def suspect_outage(self) -> None:
+        """A task has lost its connection, so treat Redis as down until the next check succeeds."""
         self.problem = self.problem or "a task has lost its connection"
-        self._doubts += 1
+        self._suspicions += 1
         self._due.set()
 
-    async def visit(self) -> None:
-        """Probe Redis and clear what is due. Old keys go first, since they may be what fills it."""
+    async def check(self) -> None:
+        """Probe Redis. Old keys are deleted first, since they may be what fills its memory."""
         self._due.clear()
-        doubts, groups, self._groups = self._doubts, self._groups, set()
+        suspicions, groups, self._groups = self._suspicions, self._groups, set()
         tasks = {
             TaskId(job.id, job.state.attempt, rank)
             for job in self._live()
@@ -79,7 +79,7 @@ class RedisWatch:
             for rank in range(len(job.state.tasks))
         }
         try:
-            warnings = await asyncio.to_thread(self._visit, groups, tasks)
+            warnings = await asyncio.to_thread(self._check, groups, tasks)
         except PlaitError as error:
             if self.problem != str(error):
                 log.warning("jobs wait for Redis: %s", error)
@@ -90,19 +90,18 @@ class RedisWatch:
                 if warning not in self.warnings:
                     log.warning("%s", warning)
             self.warnings = warnings
-            if doubts == self._doubts:
+            if suspicions == self._suspicions:
                 self.problem = None
-        async with self._visited:
+        async with self._checked:
             self._tried = tasks
-            self._visited.notify_all()
+            self._checked.notify_all()
 
-    async def rest(self) -> None:
-        """Wait until the next visit is due."""
+    async def wait_for_next_check(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(_RETRY_SECONDS if self.problem else _PROBE_SECONDS):
                 await self._due.wait()
 
-    def _visit(self, groups: set[tuple[str, int | None]], tasks: set[TaskId]) -> list[str]:
+    def _check(self, groups: set[tuple[str, int | None]], tasks: set[TaskId]) -> list[str]:
         with open_shards(self._url, _PROBE_SECONDS) as shards:
             self.shards = [shard.address for shard in shards]
             refusal = self._users.keep(shards, tasks) if self.has_task_users else None
@@ -112,7 +111,7 @@ class RedisWatch:
         is_same_login = urlsplit(self._url).username == urlsplit(self._public_url).username
         warnings = check_server(self._url, tasks_share_login=is_same_login and not has_users)
         if refusal is None:
-            # Once there have been users, a refusal is an outage and no reason to share a password.
+            # ACL users have worked, so a later refusal is an outage, not a lack of support.
             self._may_fall_back = False
         elif self._may_fall_back:
             log.warning("%s; every task gets the configured URL, see `plait doctor`", refusal)

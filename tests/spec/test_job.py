@@ -1,4 +1,4 @@
-from plait.api.operands import files_named
+from plait.spec.job import files_named
 
 
 def test_files_are_found_at_any_depth_and_a_parameter_called_file_is_none():

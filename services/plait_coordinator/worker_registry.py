@@ -1,24 +1,27 @@
-"""The workers and their leases.
+"""The registered workers and their leases, and the sites that have ever had a worker.
 
-A lease lives in memory alone. A coordinator that has just started, or has been held up, gives
-every worker a fresh one: the silence was its own.
+Registrations are stored in the database, and leases only in memory. A coordinator that has just
+started, or was itself stalled, gives every worker a new lease.
 """
 
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from sqlalchemy import Table
+
 from plait.api.schemas import AlgorithmInfo, Worker, WorkerState
 from plait.api.work import Registration
 from plait_coordinator.placement import Offer
-from plait_coordinator.store.workers import Workers
+from plait_coordinator.store.database import Database
+from plait_coordinator.store.tables import sites, workers
 
-_FORGET_SECONDS = 600.0
+_KEEP_LOST_SECONDS = 600.0
 
 
 @dataclass
-class Member:
-    """`connected` is false once the worker's poll has broken, which hints at its death early."""
+class RegisteredWorker:
+    """`connected` turns false when the long poll drops, an early sign that the worker has died."""
 
     registration: Registration
     state: WorkerState = "online"
@@ -26,30 +29,38 @@ class Member:
     heard_at: float = field(default_factory=time.monotonic)
 
 
-class Roster:
-    """Who is there, and what each site has installed."""
+class WorkerRegistry:
+    """Which workers are online, and which algorithms each site has installed."""
 
-    def __init__(self, store: Workers, lease: float) -> None:
-        self.lease = lease
-        self._store = store
-        self._sites = store.sites()
-        self.members = {worker: Member(known) for worker, known in store.registrations().items()}
+    def __init__(self, database: Database, lease: float) -> None:
+        self.lease, self._database = lease, database
+        self._sites = self._load(sites)
+        self.members = {
+            worker: RegisteredWorker(known) for worker, known in self._load(workers).items()
+        }
+
+    def _load(self, table: Table) -> dict[str, Registration]:
+        rows = self._database.rows(table.select())
+        return {key: Registration.model_validate(document) for key, document in rows}
 
     @property
     def sites(self) -> list[str]:
         return sorted(self._sites)
 
     def register(self, worker: str, registration: Registration) -> None:
-        self._store.put(worker, registration)
+        document = registration.model_dump(mode="json")
+        with self._database.transaction():
+            self._database.put(workers, {"id": worker, "registration": document})
+            self._database.put(sites, {"name": registration.site, "registration": document})
         self._sites[registration.site] = registration
-        self.members[worker] = Member(registration, connected=True)
+        self.members[worker] = RegisteredWorker(registration, connected=True)
 
     def remove(self, worker: str) -> None:
-        self._store.delete(worker)
+        self._database.write(workers.delete().filter_by(id=worker))
         self.members.pop(worker, None)
 
     def forget_site(self, site: str) -> None:
-        self._store.delete_site(site)
+        self._database.write(sites.delete().filter_by(name=site))
         self._sites.pop(site, None)
 
     def renew(self, worker: str, draining: bool) -> bool:
@@ -70,8 +81,8 @@ class Roster:
         silent = self._silent_for(self.lease)
         return [worker for worker in silent if self.members[worker].state != "lost"]
 
-    def forget_the_long_lost(self) -> None:
-        for worker in self._silent_for(self.lease + _FORGET_SECONDS):
+    def remove_long_lost(self) -> None:
+        for worker in self._silent_for(self.lease + _KEEP_LOST_SECONDS):
             self.remove(worker)
 
     def offers(self, busy: Mapping[str, int]) -> list[Offer]:
@@ -94,31 +105,24 @@ class Roster:
     def algorithms(self) -> list[AlgorithmInfo]:
         """Each version of each algorithm, with the sites that have it."""
         found: dict[tuple[str, str], AlgorithmInfo] = {}
-        sites: dict[tuple[str, str], set[str]] = {}
+        where: dict[tuple[str, str], set[str]] = {}
         for site in self.sites:
             for registration in self._registrations(site):
                 for info in registration.algorithms:
                     found[info.name, info.version] = info
-                    sites.setdefault((info.name, info.version), set()).add(site)
-        return [found[k].model_copy(update={"sites": sorted(sites[k])}) for k in sorted(found)]
+                    where.setdefault((info.name, info.version), set()).add(site)
+        return [found[k].model_copy(update={"sites": sorted(where[k])}) for k in sorted(found)]
 
     def describe(self, busy: Mapping[str, int]) -> list[Worker]:
-        workers = [
-            Worker(
-                id=worker,
-                state=member.state,
-                busy=busy.get(worker, 0),
-                algorithms=sorted(known.name for known in member.registration.algorithms),
-                **member.registration.model_dump(
-                    include={"site", "host", "slots", "version", "policy"}
-                ),
-            )
-            for worker, member in self.members.items()
-        ]
-        return sorted(workers, key=lambda worker: (worker.site, worker.id))
+        described = []
+        for id, member in self.members.items():
+            names = sorted(known.name for known in member.registration.algorithms)
+            fields = vars(member.registration) | {"algorithms": names}
+            described.append(Worker(id=id, state=member.state, busy=busy.get(id, 0), **fields))
+        return sorted(described, key=lambda worker: (worker.site, worker.id))
 
     def _registrations(self, site: str) -> list[Registration]:
-        """Those of the site's workers or, while it has none, the last that it had."""
+        """The registrations of the site's online workers, or else its most recent one."""
         present = [
             member.registration
             for member in self.members.values()
@@ -126,7 +130,7 @@ class Roster:
         ]
         return present or [self._sites[site]]
 
-    def _takes_tasks(self, member: Member) -> bool:
+    def _takes_tasks(self, member: RegisteredWorker) -> bool:
         recent = time.monotonic() - member.heard_at < self.lease / 2
         return member.state == "online" and member.connected and recent
 
