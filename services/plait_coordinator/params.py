@@ -17,7 +17,7 @@ from pydantic_core import SchemaValidator, core_schema
 from referencing import Registry
 
 from plait.errors import InputError
-from plait.spec.strict import shorten, suggest
+from plait.spec.strict import json_levels, shorten, suggest
 
 _MAX_FAULTS = 10
 _MAX_CPU_SECONDS = 2.0
@@ -34,10 +34,10 @@ def check_params(algorithm: str, schemas: list[dict[str, Any]], params: dict[str
         faults: list[str] = []
         with suppress(Exception):
             faults += _unknown_names(algorithm, schema, params)
-            # With a registry of its own, the validator never fetches a `$ref` from the network.
-            errors = () if faults else validator(schema, registry=Registry()).iter_errors(params)
-            for error in islice(errors, _MAX_FAULTS):
-                faults.append(_explain(error))
+            if not faults and _can_be_interrupted(schema):
+                # With its own registry, the validator never fetches a `$ref` from the network.
+                errors = validator(schema, registry=Registry()).iter_errors(params)
+                faults.extend(map(_explain, islice(errors, _MAX_FAULTS)))
         if not faults or (time.thread_time() > deadline and schema is not schemas[-1]):
             return
     raise InputError("; ".join(faults))
@@ -54,6 +54,12 @@ def _unknown_names(algorithm: str, schema: dict[str, Any], params: dict[str, Any
     ]
 
 
+def _can_be_interrupted(schema: dict[str, Any]) -> bool:
+    """`re` may take exponential time, and `$schema` selects a validator with no time limit."""
+    nodes = (node for level in json_levels(schema) for node in level if isinstance(node, dict))
+    return not any("patternProperties" in node or "$schema" in node for node in nodes)
+
+
 def _explain(error: ValidationError) -> str:
     # Of the ways that an optional parameter can be wrong, not being null is the least helpful.
     choices = [cause for cause in error.context or () if cause.validator_value != "null"]
@@ -63,9 +69,8 @@ def _explain(error: ValidationError) -> str:
 
 
 def _run_until(deadline: float, check: Callable[..., Errors], *arguments: Any) -> Errors:
-    """Check one keyword, unless time is up or the check could not be interrupted."""
-    # `patternProperties` is matched with `re`, which can take exponential time and holds the GIL.
-    if time.thread_time() > deadline or "patternProperties" in arguments[-1]:
+    """Check one keyword, unless time is up."""
+    if time.thread_time() > deadline:
         raise TimeoutError
     return check(*arguments)
 
@@ -88,4 +93,7 @@ def _pattern(_: Any, pattern: str, instance: Any, __: Any) -> Errors:
 
 
 _KEYWORDS = {**Draft202012Validator.VALIDATORS, "anyOf": _any_of, "pattern": _pattern}
-_KEYWORDS["unevaluatedProperties"] = lambda *_: ()  # It also uses `re`.
+# These take quadratic time within one keyword, so they are left to the tasks.
+_KEYWORDS |= dict.fromkeys(
+    ("uniqueItems", "unevaluatedItems", "unevaluatedProperties"), lambda *_: ()
+)

@@ -91,6 +91,8 @@ def test_a_check_that_would_not_end_is_left_to_the_tasks(monkeypatch):
     schema = {"$defs": doubling | {"d40": False}, "properties": {"x": {"$ref": "#/$defs/d0"}}}
     check_params("fit", [schema], {"x": 1})
     keys = {"additionalProperties": True, "patternProperties": {"^(a+)+$": False}}
+    unique = {"properties": {"x": {"uniqueItems": True}}}
+    check_params("fit", [unique], {"x": [{"n": n} for n in range(100_000)]})
     check_params("fit", [keys], {"a" * 100 + "!": 1})
     with pytest.raises(InputError, match=r"params\.x"):
         check_params("fit", [schema | {"properties": {"x": {"$ref": "#/$defs/d38"}}}], {"x": 1})

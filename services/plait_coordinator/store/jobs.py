@@ -110,8 +110,9 @@ class JobStore:
         self, limit: int, before: int | None, state: State | None
     ) -> tuple[list[StoredJob], bool]:
         """Jobs, newest first, and whether there are more. A page of large jobs ends early."""
-        size = sum(sa.func.length(sa.cast(jobs.c[name], sa.Text)) for name in _DOCUMENTS)
-        query = sa.select(jobs, sa.label("size", size)).order_by(jobs.c.number.desc())
+        spec, status = (sa.func.length(sa.cast(jobs.c[name], sa.Text)) for name in _DOCUMENTS)
+        size = (spec + status).label("size")
+        query = jobs.select().add_columns(size).order_by(jobs.c.number.desc())
         if before is not None:
             query = query.where(jobs.c.number < before)
         if state is not None:

@@ -34,7 +34,7 @@ class ReadOptions(StrictModel):
     quote: Literal['"', "'", "none"] | None = None
     decimal: Literal[".", ","] | None = None
     comments: bool | None = None
-    encoding: str | None = None
+    encoding: str | None = Field(default=None, max_length=100)
     skip_rows: int | None = Field(default=None, ge=0)
     skip_footer: int | None = Field(default=None, ge=0)
     types: dict[str, ColumnType] | None = None
@@ -92,7 +92,10 @@ class ReadOptions(StrictModel):
     @classmethod
     def _check_date_format(cls, given: str | dict[str, str] | None) -> str | dict[str, str] | None:
         sample = datetime(2024, 11, 23, tzinfo=UTC)
-        for format in [given] if isinstance(given, str) else (given or {}).values():
+        formats = {given} if isinstance(given, str) else set((given or {}).values())
+        if len(formats) > 50:  # Checking each one compiles a regular expression.
+            raise ValueError("give at most 50 different formats")
+        for format in formats:
             try:
                 is_whole = len(format) <= 100 and not re.search(r"%\d", format)
                 is_whole = is_whole and (
