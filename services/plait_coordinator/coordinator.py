@@ -18,7 +18,7 @@ from plait_coordinator.worker_registry import WorkerRegistry
 
 log = logging.getLogger(__name__)
 
-_TICK_SECONDS = 0.1
+_TICK_SECONDS, _IDLE_TICK_SECONDS = 0.1, 0.5
 
 
 class Coordinator:
@@ -66,9 +66,11 @@ class Coordinator:
                 await asyncio.sleep(1)
 
     async def _tick(self) -> None:
-        before = time.time()
-        await asyncio.sleep(_TICK_SECONDS)
-        if abs(time.time() - before - _TICK_SECONDS) > self.settings.lease / 2:
+        # Only running jobs have deadlines that need a quick tick.
+        idle_seconds = min(max(self.settings.lease / 20, _TICK_SECONDS), _IDLE_TICK_SECONDS)
+        before, seconds = time.time(), _TICK_SECONDS if self.dispatcher.running else idle_seconds
+        await asyncio.sleep(seconds)
+        if abs(time.time() - before - seconds) > self.settings.lease / 2:
             # This process was frozen or starved, or the clock was set.
             self.workers.renew_all()
             self.dispatcher.restart_timers()
