@@ -102,7 +102,7 @@ def add_token(
     client: "Client", name: TokenName, role: Role = RoleChoice.analyst, site: TokenSite = None
 ) -> None:
     """Make a token and print it. It is shown only now."""
-    show(client.add_token(name, role.value, site).token)
+    show(client.add_token(name, role.value, site).token)  # type: ignore[arg-type]
 
 
 @tokens_app.command("revoke")

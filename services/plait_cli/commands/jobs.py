@@ -25,7 +25,7 @@ def jobs(
     as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first."""
-    found = list(islice(client.jobs(state=only.value if only else None), limit))
+    found = list(islice(client.jobs(state=only.value if only else None), limit))  # type: ignore[arg-type]
     if as_json:
         return show_json(found)
     rows = [(j.id, j.algorithm, j.state, j.step, _local(j.created_at), j.name or "") for j in found]

@@ -61,7 +61,7 @@ def predict(
             options = options.over(
                 _options_to_reuse(_job_options(client, job), model, file, options)
             )
-    outputs = models.predict(model, file, read=options, unknown=unknown.value)
+    outputs = models.predict(model, file, read=options, unknown=unknown.value)  # type: ignore[arg-type]
     if as_json:
         show_json(outputs)
     else:

@@ -125,7 +125,7 @@ def coordinator(
         public_url=public_url,
         public_redis_url=public_redis_url,
         ca=ca,
-        task_users=task_users.value,
+        task_users=task_users.value,  # type: ignore[arg-type]
         max_upload=max_upload,
         keep_days=keep_days,
     )
