@@ -33,8 +33,7 @@ def limit_threads(count: int, algorithm: Algorithm) -> None:
     """Give every numeric library `count` threads. A sum's last bits depend on their number."""
     # The variables are for libraries that are imported later, and for subprocesses.
     os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(count)))
-    if hasattr(pl.Config, "reload_env_vars"):  # Older versions read theirs at the first query.
-        pl.Config.reload_env_vars()
+    pl.Config.reload_env_vars()
     if (numba := sys.modules.get("numba")) is None:
         os.environ["NUMBA_NUM_THREADS"] = str(count)
     elif not algorithm.builtin:  # This takes 20 ms, and no built-in has a parallel loop.
