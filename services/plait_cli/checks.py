@@ -76,9 +76,9 @@ def _check_uploads(connection: Connection) -> Iterator[Finding]:
     try:
         connection.upload("/v1/status", io.BytesIO(bytes(2 << 20)))
     except (ApiError, UnreachableError) as error:
-        if getattr(error, "status", None) != 405:  # 405 is the coordinator's own answer.
-            detail = f"an upload of 2 MiB fails, as larger checkpoints and files will: {error}"
-            detail = detail.removesuffix(f"; {PROXY_LIMIT_ADVICE}")
+        # The coordinator refuses this upload unread, which a proxy may report as 502.
+        if getattr(error, "status", None) == 413:
+            detail = "a proxy refuses an upload of 2 MiB, so jobs with larger files will fail"
             yield Finding("proxy", "failed", detail, PROXY_LIMIT_ADVICE)
 
 
