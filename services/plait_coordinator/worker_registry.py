@@ -41,7 +41,8 @@ class WorkerRegistry:
 
     def _load(self, table: Table) -> dict[str, Registration]:
         rows = self._database.rows(table.select())
-        return {key: Registration.model_validate(document) for key, document in rows}
+        key = table.columns[0].name
+        return {getattr(row, key): Registration.model_validate(row.registration) for row in rows}
 
     @property
     def sites(self) -> list[str]:
