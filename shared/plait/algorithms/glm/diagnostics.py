@@ -1,16 +1,14 @@
 """Checks of a finished fit. Each failed check becomes a warning that says what to do."""
 
 from collections.abc import Iterator
-from itertools import compress
 
 import numpy as np
 from scipy.special import chdtrc
 
-from plait.algorithms.glm.fit import Fit
+from plait.algorithms.glm.fit import GlmFit, Likelihood
 from plait.algorithms.glm.params import GlmParams
 from plait.arrays import Floats, Mask
 from plait.federation import DesignMatrix
-from plait.spec.strict import listed
 
 _ROUNDING = 4 * np.finfo(float).eps
 # Overdispersion is reported if it is both large and unlikely to be chance.
@@ -20,102 +18,84 @@ _MAX_DISPERSION, _DISPERSION_P_VALUE = 1.5, 0.01
 class Diagnostics:
     """Facts about the pooled rows and the fit. Every rank must create it, since it communicates."""
 
-    def __init__(self, params: GlmParams, design: DesignMatrix, fit: Fit) -> None:
+    def __init__(self, params: GlmParams, design: DesignMatrix, fit: GlmFit) -> None:
         assert design.label is not None
-        self._params, self._design, self._fit = params, design, fit
-        problem, now, y = fit.problem, fit.progress, design.label
-        family, weights = problem.family, problem.weights
+        self._family, self._design, self._fit = params.family, design, fit
+        model, y, weights = fit.likelihood, design.label, fit.likelihood.weights
+        self.df = model.rows - int(fit.newton.kept.sum())
+        self.null_deviance = model.null_deviance(has_offset=design.offset is not None)
 
         is_binary = (y == 0) | (y == 1)
+        counts, repeats = np.zeros((2, 1), bool)
         if params.family == "binomial":
-            odd_counts, odd_weights = ~is_binary & _is_fraction(y * weights), _is_fraction(weights)
-        else:  # A rate may have any exposure as its weight.
-            odd_counts = _is_fraction(y)
-            odd_weights = _is_fraction(weights) & _is_fraction(y * weights)
-        flags = [not is_binary.all(), odd_counts.any(), odd_weights.any()]
-        size = weights @ (y / family.spread(y, 1 - y)) ** 2 if family.has_dispersion else 0
-        *flags, size = problem.group.all_reduce(np.array([*flags, size], float))
-        self.is_binary, self._odd_counts, self._odd_weights = not flags[0], flags[1], flags[2]
-
+            counts, repeats = ~is_binary & _is_fraction(y * weights), _is_fraction(weights)
+        elif params.family == "poisson":  # a rate may have any exposure as its weight
+            counts, repeats = _is_fraction(y), _is_fraction(weights) & _is_fraction(y * weights)
         is_bounded = params.family != "gaussian" and params.chosen_link in ("identity", "sqrt")
         is_bounded |= (params.family, params.chosen_link) == ("binomial", "log")
-        self._at_boundary = is_bounded and problem.touches_boundary(now.beta)
-
-        self.df = problem.rows - int(now.kept.sum())
+        at_boundary = is_bounded and _touches_boundary(model, fit.newton.beta)
+        flags = np.array([not is_binary.all(), counts.any(), repeats.any(), at_boundary])
+        self._is_count, self._fractional_counts, self._fractional_weights, self._at_boundary = (
+            model.task.data.any(flags)
+        )
         # The sum of squared residuals that rounding the response can cause by itself.
-        self._noise = float(_ROUNDING**2 * size) if np.isfinite(size) else 0.0
+        self._noise = 0.0
+        if model.family.has_dispersion:
+            size = model.task.data.sum(weights @ (y / model.family.spread(y, 1 - y)) ** 2)
+            self._noise = float(_ROUNDING**2 * size) if np.isfinite(size) else 0.0
 
     @property
     def is_exact(self) -> bool:
         """Whether the dispersion is estimated from residuals that are only rounding error."""
-        fit, now = self._fit, self._fit.progress
-        assert fit.factor is not None
-        terms = np.abs(now.beta[now.kept]) @ fit.factor.norms
-        noise = self._noise + (2 * _ROUNDING * terms) ** 2
-        return fit.problem.family.has_dispersion and bool(now.pearson <= noise < np.inf)
+        fit = self._fit
+        size = np.abs(fit.newton.beta[fit.newton.kept]) @ fit.factor.norms
+        noise = self._noise + (2 * _ROUNDING * size) ** 2
+        return fit.likelihood.family.has_dispersion and bool(fit.pearson <= noise < np.inf)
 
-    def r_squared(self, null_deviance: float) -> float:
+    @property
+    def r_squared(self) -> float:
         """NaN if the null model leaves nothing to explain."""
-        if null_deviance <= self._noise:
-            return np.nan
-        return 1 - self._fit.progress.deviance / null_deviance
+        is_constant = self.null_deviance <= self._noise
+        return np.nan if is_constant else 1 - self._fit.newton.deviance / self.null_deviance
 
-    def warnings(self, null_deviance: float) -> Iterator[str]:
-        yield from self._about_terms()
-        yield from self._design.warnings
+    def warnings(self) -> Iterator[str]:
+        model, newton, design = self._fit.likelihood, self._fit.newton, self._design
+        step = newton.step.copy()
+        step[0] -= model.center @ step
+        yield from newton.warnings(design.names, step)
+        for v in design.encoding.variables:
+            if len(v.levels or ()) == 1:
+                yield f"{v.name!r} has only one level in the rows used, so nothing to contrast"
+        yield from design.warnings
         if self._at_boundary:
             yield "a fitted mean lies on the edge of its range, so the errors are unreliable"
-        problem = self._fit.problem
-        if not problem.family.has_dispersion:
+        if not model.family.has_dispersion:
             yield from self._about_counts()
-            return
-        if not self.df:
+        elif not self.df:
             yield "there are as many parameters as rows, so there are no standard errors"
         elif self.is_exact:
             yield "the model fits every row exactly, to rounding, so there are no tests and no AIC"
-        if problem.is_linear and null_deviance <= self._noise:
+        if model.is_linear and self.null_deviance <= self._noise:
             yield "the response does not vary, to rounding, so there is no R-squared"
-
-    def _about_terms(self) -> Iterator[str]:
-        now, names = self._fit.progress, self._design.names
-        if not now.kept.all():
-            aliased = listed(list(compress(names, ~now.kept)))
-            yield f"aliased, being collinear with earlier terms, and so not estimated: {aliased}"
-        if now.outcome == "separated":
-            step = now.step.copy()
-            step[0] -= self._fit.problem.center @ step
-            pull = np.abs(step) * now.norms
-            growing = listed(list(compress(names, pull > 1e-4 * pull.max())))
-            yield (
-                "separation: some rows are predicted perfectly, so no finite estimate exists and "
-                f"the numbers mean nothing for: {growing}"
-            )
-        elif now.outcome == "exhausted":
-            yield f"the fit did not converge in {now.iterations} iterations; see `max_iter`"
-        elif now.outcome == "stuck":
-            yield "the fit did not converge: no possible step improves it further"
-        for v in self._design.encoding.variables:
-            if len(v.levels or ()) == 1:
-                yield f"{v.name!r} has only one level in the rows used, so nothing to contrast"
 
     def _about_counts(self) -> Iterator[str]:
         """The standard errors of these families are right only if the data are true counts."""
-        problem, family = self._fit.problem, self._params.family
-        if self._odd_counts:
+        model, family = self._fit.likelihood, self._family
+        if self._fractional_counts:
             yield f"some counts are not whole numbers, as a {family} model expects"
-        if self._odd_weights:
+        if self._fractional_weights:
             yield (
                 f"some weights are not whole numbers: a {family} model counts a weight as that "
                 "many observations, so with sampling or inverse-probability weights the standard "
                 "errors, p-values and intervals are wrong"
             )
-        if self.is_binary or not self.df:  # a 0/1 response cannot show overdispersion
+        if not (self._is_count and self.df):  # a 0/1 response cannot show overdispersion
             return
         df = expected = float(self.df)
-        if family == "poisson" and not self._odd_counts:  # the weights repeat rows
-            df = df if self._odd_weights else df + problem.weight - problem.rows
-            expected = df * problem.weight / problem.rows if self._odd_weights else df
-        dispersion = self._fit.progress.pearson / expected
+        if family == "poisson" and not self._fractional_counts:  # the weights repeat rows
+            df = df if self._fractional_weights else df + model.weight - model.rows
+            expected = df * model.weight / model.rows if self._fractional_weights else df
+        dispersion = self._fit.pearson / expected
         if dispersion > _MAX_DISPERSION and chdtrc(df, dispersion * df) < _DISPERSION_P_VALUE:
             yield (
                 f"overdispersion: the Pearson dispersion is {dispersion:.3g}, and a {family} model "
@@ -127,3 +107,11 @@ class Diagnostics:
 def _is_fraction(values: Floats) -> Mask:
     """Allows for the digits that a file loses when it stores a proportion."""
     return np.abs(values - np.round(values)) > 1e-3 * np.minimum(np.abs(values), 1)
+
+
+def _touches_boundary(model: Likelihood, beta: Floats) -> bool:
+    """Whether some fitted mean here has all but reached a limit of what the family allows."""
+    eta = model.x @ beta - model.center @ beta + model.offset
+    margin = 1e-7 * np.abs(model.link.forward(model.mean_y))
+    nudged = [model.family.spread(*model.link.inverse(eta + d)[:2]) for d in (-margin, margin)]
+    return not (np.array(nudged) > 0).all()

@@ -1,7 +1,7 @@
 """The families and links of generalised linear models.
 
-A link gives the mean, its complement 1 - mean and its slope, each to full relative precision, so
-that rows far out in a tail keep a true, tiny weight. Tails are cut only where they would underflow.
+An inverse link gives the `mean`, the `rest` (1 - mean) and the mean's slope, each to full relative
+precision, so that extreme rows keep their true, tiny weight. Eta is clipped only against underflow.
 """
 
 from collections.abc import Callable
@@ -19,13 +19,13 @@ LinkName = Literal["identity", "log", "logit", "probit", "cloglog", "inverse", "
 
 
 @dataclass(frozen=True)
-class Link:
-    """`bend` is the mean's second derivative over its first. A tail is a limit at infinity."""
+class LinkFunction:
+    """`forward` takes a mean to the linear predictor eta, and `inverse` takes it back."""
 
     forward: Callable[[Any], Any]
     inverse: Callable[[Floats], tuple[Floats, Floats, Floats]]
-    bend: Callable[[Floats], Any]
-    has_tail: bool = False
+    curvature: Callable[[Floats], Any]  # the mean's second derivative over its first
+    has_asymptote: bool = False  # whether the mean nears a limit at infinity, as separation needs
 
     def mean(self, eta: Floats) -> Floats:
         return self.inverse(eta)[0]
@@ -64,19 +64,21 @@ def _sqrt(eta: Floats) -> tuple[Floats, Floats, Floats]:
     return mean, 1 - mean, 2 * eta
 
 
-LINKS: dict[LinkName, Link] = {
-    "identity": Link(np.positive, lambda eta: (eta, 1 - eta, np.ones_like(eta)), np.zeros_like),
-    "log": Link(np.log, _log, np.ones_like, has_tail=True),
-    "logit": Link(logit, _logit, lambda eta: -np.tanh(eta / 2), has_tail=True),
-    "probit": Link(ndtri, _probit, lambda eta: -np.clip(eta, -25, 25), has_tail=True),
-    "cloglog": Link(
+LINKS: dict[LinkName, LinkFunction] = {
+    "identity": LinkFunction(
+        np.positive, lambda eta: (eta, 1 - eta, np.ones_like(eta)), np.zeros_like
+    ),
+    "log": LinkFunction(np.log, _log, np.ones_like, has_asymptote=True),
+    "logit": LinkFunction(logit, _logit, lambda eta: -np.tanh(eta / 2), has_asymptote=True),
+    "probit": LinkFunction(ndtri, _probit, lambda eta: -np.clip(eta, -25, 25), has_asymptote=True),
+    "cloglog": LinkFunction(
         lambda mean: np.log(-np.log1p(-mean)),
         _cloglog,
         lambda eta: -np.expm1(np.minimum(eta, 5.7)),
-        has_tail=True,
+        has_asymptote=True,
     ),
-    "inverse": Link(np.reciprocal, _inverse, lambda eta: -2 / eta),
-    "sqrt": Link(np.sqrt, _sqrt, np.reciprocal),
+    "inverse": LinkFunction(np.reciprocal, _inverse, lambda eta: -2 / eta),
+    "sqrt": LinkFunction(np.sqrt, _sqrt, np.reciprocal),
 }
 
 
@@ -98,8 +100,7 @@ class Family:
         """The root of the variance function. It is not positive for an impossible mean."""
         return np.ones_like(mean)
 
-    def growth(self, mean: Floats, rest: Floats) -> Floats:
-        """The derivative of the variance function's logarithm."""
+    def log_variance_slope(self, mean: Floats, rest: Floats) -> Floats:
         return np.zeros_like(mean)
 
     def residual(self, y: Floats, mean: Floats, rest: Floats) -> Floats:
@@ -131,7 +132,7 @@ class Binomial(Family):
     def spread(self, mean: Floats, rest: Floats) -> Floats:
         return np.sqrt(mean * rest)
 
-    def growth(self, mean: Floats, rest: Floats) -> Floats:
+    def log_variance_slope(self, mean: Floats, rest: Floats) -> Floats:
         return 1 / mean - 1 / rest
 
     def residual(self, y: Floats, mean: Floats, rest: Floats) -> Floats:
@@ -166,7 +167,7 @@ class Poisson(Family):
     def spread(self, mean: Floats, rest: Floats) -> Floats:
         return np.sqrt(mean)
 
-    def growth(self, mean: Floats, rest: Floats) -> Floats:
+    def log_variance_slope(self, mean: Floats, rest: Floats) -> Floats:
         return 1 / mean
 
     def deviance(self, y: Floats, mean: Floats, rest: Floats) -> Floats:
@@ -193,7 +194,7 @@ class Gamma(Family):
     def spread(self, mean: Floats, rest: Floats) -> Floats:
         return mean
 
-    def growth(self, mean: Floats, rest: Floats) -> Floats:
+    def log_variance_slope(self, mean: Floats, rest: Floats) -> Floats:
         return 2 / mean
 
     def deviance(self, y: Floats, mean: Floats, rest: Floats) -> Floats:

@@ -1,151 +1,197 @@
-"""Newton's method with step halving, one pass over the rows at a time.
+"""Fits a generalised linear model, with one pass over the rows in each Newton iteration.
 
-A pass measures the point `beta + step`. If it is worse than `beta`, or impossible, the step is
-halved. Otherwise it becomes `beta` and gives the next step. The fit ends at a point whose own step
-is negligible, so the covariance is that of the final estimate. A step's size is its decrement,
-score' inv(X'WX) score: the fall in deviance that it promises, which can be measured far below the
-rounding of the deviance itself. Rank 0 decides for all, so that unlike CPUs cannot disagree.
+A pass sums the deviance, the score and the information. It takes the rows a strip at a time, so the
+only copy of the matrix is the strip in the CPU's cache. With an intercept, the other columns are
+centred on the way, which removes most ill-conditioning. Coefficients are then those of the centred
+columns until `GlmFit.coefficients` converts them.
 """
 
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from plait.algorithms.glm.factors import Factor, factorize, independent_columns, newton_step
-from plait.algorithms.glm.sums import Problem, Sums
-from plait.arrays import Floats
+from plait.algorithms.common.information import (
+    InverseFactor,
+    factorize,
+    independent_columns,
+    triangular,
+)
+from plait.algorithms.common.newton import Derivatives, Newton
+from plait.algorithms.common.wald import covariance_from
+from plait.algorithms.glm.families import FAMILIES, LINKS, Family, LinkFunction
+from plait.arrays import Floats, strips
+from plait.task import Task
 
-Outcome = Literal["converged", "separated", "stuck", "exhausted", "no start"]
-
-_EPSILON = float(np.finfo(float).eps)
-_NEGLIGIBLE = 1e-20  # a step of 1e-10 standard errors
-_FLAT = 1e-10
-_CREEP = 1e-6  # a fall in deviance that is not worth another run at the edge of the range
-_BLOCKED = 4
-_MAX_HALVINGS = 50
+_NULL_ITERATIONS = 100
 
 
 @dataclass
-class Progress:
-    """All that one pass hands to the next. Coefficients are those of the centred columns."""
+class Likelihood:
+    """A model and this task's rows. All ranks create it, and call its methods, together."""
 
-    beta: Floats
-    step: Floats
-    kept: NDArray[np.bool_]
-    norms: Floats  # of the columns, at the start
-    deviance: float = np.inf
-    decrement: float = np.inf
-    descent: float = np.inf  # score @ step
-    pearson: float = np.nan
-    iterations: int = 0
-    halvings: int = 0
-    needs_qr: bool = False
-    blocked: int = 0  # rises with each iteration that meets an impossible mean, else falls
-    is_blocked: bool = False
-    outcome: Outcome | None = None
+    task: Task
+    family: Family
+    link: LinkFunction
+    x: Floats
+    y: Floats
+    weights: Floats
+    offset: Floats
+    has_intercept: bool
 
+    def __post_init__(self) -> None:
+        weights = self.weights
+        own = [len(weights), weights.sum(), weights @ self.y, weights @ self.offset]
+        totals = self.task.data.sum(np.concatenate([own, weights @ self.x]))
+        self.rows, self.weight = int(totals[0]), float(totals[1])
+        self.mean_y, self.mean_offset = map(float, totals[2:4] / self.weight)
+        self.center: Floats = totals[4:] / self.weight * self.has_intercept
+        self.center[:1] = 0
+        self.is_canonical = self.link is LINKS[self.family.links[0]]
+        self.is_linear = self.is_canonical and self.family is FAMILIES["gaussian"]
+        # A linear model's response is centred too, or one far from zero would round the residuals.
+        self.y_center = self.mean_y if self.is_linear and self.has_intercept else 0.0
+        if self.y_center:
+            self.y, self.mean_y = self.y - self.y_center, 0.0
 
-class Fit:
-    """Call `advance` on all ranks until there is an outcome. Rank 0 then has the `factor`."""
+    def start(self) -> Floats:
+        """Coefficients that give every row about the mean response."""
+        beta = np.zeros(self.x.shape[1])
+        beta[: int(self.has_intercept)] = self.link.forward(self.mean_y) - self.mean_offset
+        return np.nan_to_num(beta, nan=0, posinf=300, neginf=-300)
 
-    def __init__(self, problem: Problem, max_iter: int) -> None:
-        self.problem, self.max_iter = problem, max_iter
-        width = problem.x.shape[1]
-        self.progress = Progress(
-            problem.flat_start(), np.zeros(width), np.ones(width, bool), np.zeros(width)
+    def evaluate(
+        self, beta: Floats | None, use_qr: bool = False, suspect_step: Floats | None = None
+    ) -> tuple[Derivatives, Floats, float]:
+        """The pooled derivatives, information and Pearson statistic at `beta`.
+
+        The information is X'WX or, with `use_qr`, its triangular factor. Without `beta`, each
+        row's mean is taken from its own response, and one step from zero gives a first guess.
+        """
+        width, has_correction = self.x.shape[1], not (self.is_canonical or beta is None)
+        scalars, score, r = np.zeros(3), np.zeros(width), np.zeros((0, width))
+        gram = np.zeros((0 if use_qr else width, width))
+        correction = np.zeros((width if has_correction else 0, width))
+        for strip in strips(*self.x.shape):
+            x, weights = np.subtract(self.x[strip], self.center, order="F"), self.weights[strip]
+            root, residual, losses, excess = self._rows(strip, None if beta is None else x @ beta)
+            movement = 0 if suspect_step is None else weights @ (x @ suspect_step) ** 2
+            scalars += np.array([weights @ losses, residual @ residual, movement])
+            x *= root[:, None]
+            score += residual @ x
+            if use_qr:
+                r = triangular(np.vstack([r, x]))
+            else:
+                gram += x.T @ x
+            if excess is not None:
+                correction += x.T @ (x * excess[:, None])
+        parts: list[Floats] = [scalars, score, correction, gram]
+        totals = self.task.data.sum(np.concatenate([part.ravel() for part in parts]))
+        pieces = np.split(totals, np.cumsum([part.size for part in parts[:-1]]))
+        for part, piece in zip(parts, pieces, strict=True):
+            part[...] = piece.reshape(part.shape)
+        deviance, pearson, movement = scalars
+        dispersion = deviance / self.rows if self.family.has_dispersion else None
+        sums = Derivatives(
+            deviance, score, movement, correction if has_correction else None, dispersion
         )
-        self.factor: Factor | None = None
+        return sums, _pool_triangular(self.task, r) if use_qr else gram, float(pearson)
+
+    def null_deviance(self, has_offset: bool) -> float:
+        """The deviance of the model that has only the intercept and the offset."""
+        null = replace(self, x=self.x[:, : int(self.has_intercept)])
+        if not (self.has_intercept and has_offset):
+            return float(null.evaluate(null.start())[0].deviance)
+        fit = GlmFit(null, _NULL_ITERATIONS)
+        while not fit.newton.outcome:
+            fit.advance()
+        return fit.newton.deviance if fit.newton.outcome == "converged" else np.nan
+
+    def _rows(
+        self, strip: slice, linear: Floats | None
+    ) -> tuple[Floats, Floats, Floats, Floats | None]:
+        """For each row: the signed root of its working weight, its Pearson residual, its deviance,
+        and the share by which its observed information exceeds the expected."""
+        y, family, offset = self.y[strip], self.family, self.offset[strip]
+        eta = self.link.forward(family.start(y, self.mean_y)) if linear is None else linear + offset
+        mean, rest, slope = self.link.inverse(eta)
+        spread = family.spread(mean, rest)
+        precision = np.sqrt(self.weights[strip]) / np.where(spread > 0, spread, np.nan)
+        residual, excess = family.residual(y, mean, rest), None
+        if linear is None:
+            residual = residual + slope * (eta - offset)
+        elif not self.is_canonical:
+            curvature = self.link.curvature(eta) / slope
+            excess = residual * (family.log_variance_slope(mean, rest) - curvature)
+        return slope * precision, residual * precision, family.deviance(y, mean, rest), excess
+
+
+def _pool_triangular(task: Task, r: Floats) -> Floats:
+    """The R of the pooled rows, from each site's own."""
+    square = np.pad(r, ((0, r.shape[1] - len(r)), (0, 0)))
+    return triangular(np.vstack(task.data.reveal("the R factor of the model's matrix", square)))
+
+
+class GlmFit:
+    """Call `advance` on all ranks until `newton` has an outcome. Rank 0 then has the `factor`."""
+
+    factor: InverseFactor
+
+    def __init__(self, likelihood: Likelihood, max_iter: int) -> None:
+        self.likelihood = likelihood
+        mean_weight, family = likelihood.weight / likelihood.rows, likelihood.family
+        self.newton = Newton(likelihood.start(), max_iter, mean_weight, family.has_dispersion)
+        self.pearson, self._needs_qr = np.nan, False
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self.progress)
+        return self.newton.state_dict() | {"pearson": self.pearson, "needs_qr": self._needs_qr}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.progress = Progress(**state)
+        self.pearson, self._needs_qr = state.pop("pearson"), state.pop("needs_qr")
+        self.newton.load_state_dict(state)
 
     def advance(self) -> None:
-        problem, now, group = self.problem, self.progress, self.problem.group
-        point = now.beta + now.step if now.iterations else None
-        watched = now.step if self._may_be_separated() else None
-        sums = problem.measure(point, now.needs_qr, watched)
-        with np.errstate(all="ignore"):
-            factor = factorize(sums, now.kept) if group.rank == 0 else None
-            is_on_trial = not sums.is_factor and sums.is_finite
-            if is_on_trial and not group.broadcast(factor and factor.suits_gram):
-                sums, factor = problem.measure(point, True, watched), None
-            if group.rank == 0:
-                if point is None and sums.is_factor:
-                    now.kept, factor = independent_columns(sums.information, problem.center), None
-                self.factor = factor or factorize(sums, now.kept)
-                self._decide(sums, self.factor)
-        self.load_state_dict(group.broadcast(self.state_dict()))
+        """Make one pass, and repeat it with QR if the Gram matrix turns out too inaccurate."""
+        if not self._pass(self._needs_qr):
+            self._pass(use_qr=True)
 
-    def _decide(self, sums: Sums, factor: Factor) -> None:
-        now = self.progress
-        step, decrement = newton_step(sums, factor, now.kept)
-        is_sound = sums.is_finite and bool(np.isfinite(step).all())
-        if not now.iterations:
-            # The first step leads from zero. Should it go too far, halving falls back on `beta`.
-            now.norms[now.kept], now.needs_qr = factor.norms, not factor.suits_gram
-            now.step, now.iterations = step - now.beta, 1
-            now.outcome = None if is_sound else "no start"
-            return
-        noise = self._noise(sums, factor)
-        if not is_sound or (now.halvings <= _MAX_HALVINGS and self._overshot(sums, noise)):
-            now.outcome = "no start" if now.halvings > _MAX_HALVINGS else None
-            now.halvings += 1
-            now.is_blocked |= not is_sound
-            now.step = now.step / 2 * (now.halvings <= _MAX_HALVINGS)
-            return
-        now.blocked = min(now.blocked + 1, _BLOCKED) if now.is_blocked else max(now.blocked - 1, 0)
-        now.is_blocked = False
-        now.outcome = self._outcome(sums, decrement, noise)
-        now.beta, now.decrement = now.beta + now.step, decrement
-        now.deviance, now.pearson = float(sums.deviance), float(sums.pearson)
-        now.descent = float(sums.score @ step)
-        now.needs_qr = not factor.suits_gram
-        # Along the edge of the range every step needs about as many halvings as the last.
-        now.halvings = max(now.halvings - 1, 0) if now.blocked > 1 and not now.outcome else 0
-        now.step = step / 2**now.halvings
-        now.iterations += now.outcome is None
+    def _pass(self, use_qr: bool) -> bool:
+        newton, likelihood = self.newton, self.likelihood
+        suspect_step = newton.suspect_step if likelihood.link.has_asymptote else None
+        pooled = likelihood.evaluate(
+            newton.trial if newton.iterations else None, use_qr, suspect_step
+        )
+        # Rank 0 decides for all, since different CPUs could round their way to different choices.
+        news = (
+            (self._update(*pooled, use_qr), self.state_dict())
+            if likelihood.task.rank == 0
+            else None
+        )
+        is_done, state = likelihood.task.data.broadcast("the next coefficients to try", news)
+        self.load_state_dict(state)
+        return bool(is_done)
 
-    def _overshot(self, sums: Sums, noise: float) -> bool:
-        """Whether the deviance rose, or now climbs half as steeply as it had fallen."""
-        now = self.progress
-        if now.decrement <= noise:
+    def _update(self, sums: Derivatives, information: Floats, pearson: float, use_qr: bool) -> bool:
+        newton = self.newton
+        if use_qr and not newton.iterations:
+            newton.kept = independent_columns(information, self.likelihood.center)
+        self.factor = factor = factorize(information, newton.kept, use_qr)
+        if sums.is_finite and not (use_qr or factor.is_well_conditioned):
             return False
-        slack = 1e-9 * abs(now.deviance) + np.sqrt(abs(now.deviance) * noise) + noise + self._flat()
-        promised = now.descent / 2**now.halvings
-        return bool(sums.deviance > now.deviance + slack or sums.score @ now.step < -promised / 2)
+        if not newton.iterations:
+            newton.guess(sums, factor)
+        elif not newton.update(sums, factor):
+            return True
+        self.pearson, self._needs_qr = pearson, not factor.is_well_conditioned
+        return True
 
-    def _outcome(self, sums: Sums, decrement: float, noise: float) -> Outcome | None:
-        now, problem = self.progress, self.problem
-        unit = problem.weight / problem.rows
-        is_slow = decrement > now.decrement / 10
-        # The likelihood no longer changes, yet the steps still move some rows, and hardly shrink.
-        if is_slow and sums.moved > 1e-4 * unit:
-            return "separated"
-        dispersion = sums.deviance / problem.rows if problem.family.has_dispersion else unit
-        if decrement <= max(_NEGLIGIBLE * dispersion, 1e-6 * noise):
-            return "converged"
-        if now.decrement / 2 < decrement <= noise:
-            return "converged"
-        if now.halvings > _MAX_HALVINGS:
-            return "converged" if decrement <= 1e-14 * dispersion else "stuck"
-        if now.blocked == _BLOCKED and now.deviance - sums.deviance <= _CREEP * dispersion:
-            return "stuck"
-        return "exhausted" if now.iterations >= self.max_iter else None
-
-    def _noise(self, sums: Sums, factor: Factor) -> float:
-        """A generous bound on the decrement that rounding alone can produce."""
-        now = self.progress
-        terms = np.abs(now.beta + now.step)[now.kept] @ factor.norms
-        return float((4 * _EPSILON) ** 2 * (terms**2 + factor.condition**2 * abs(sums.deviance)))
-
-    def _flat(self) -> float:
-        problem = self.problem
-        return 0.0 if problem.family.has_dispersion else _FLAT * problem.weight / problem.rows
-
-    def _may_be_separated(self) -> bool:
-        return self.problem.link.has_tail and self.progress.decrement < self._flat()
+    def coefficients(self, dispersion: float) -> tuple[Floats, Floats]:
+        """The estimates and covariance of the original, uncentred columns; NaN if aliased."""
+        likelihood, newton, center = self.likelihood, self.newton, self.likelihood.center
+        # In a linear model the last step corrects rounding, and does not change the covariance.
+        estimates = newton.beta + newton.step * likelihood.is_linear
+        estimates[0] += likelihood.y_center - center @ estimates
+        root = self.factor.inverse.copy()
+        root[:1] -= center[newton.kept] @ root
+        covariance = dispersion * covariance_from(root, newton.kept)
+        return np.where(newton.kept, estimates, np.nan), covariance

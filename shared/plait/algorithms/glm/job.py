@@ -7,19 +7,16 @@ import numpy as np
 
 from plait.algorithms.common.fitted import class_names
 from plait.algorithms.common.reporting import refuse_rows, stored_encoding
+from plait.algorithms.common.wald import wald_terms, write_terms
 from plait.algorithms.glm.diagnostics import Diagnostics
 from plait.algorithms.glm.families import FAMILIES, LINKS
-from plait.algorithms.glm.fit import Fit
+from plait.algorithms.glm.fit import GlmFit, Likelihood
 from plait.algorithms.glm.params import GlmParams
 from plait.algorithms.glm.prediction import predict_means
-from plait.algorithms.glm.summary import as_csv, coefficients, term_table
-from plait.algorithms.glm.sums import Problem
 from plait.errors import DataError, InputError
 from plait.federation import DesignMatrix, Encoding
 from plait.formula.evaluate import type_of
 from plait.task import Task, algorithm
-
-_NULL_ITERATIONS = 100
 
 
 @algorithm("glm", params=GlmParams, predict=predict_means)
@@ -29,25 +26,25 @@ def glm(task: Task, params: GlmParams) -> dict[str, Any]:
         raise InputError("`glm` needs a dataset that is split by rows; for columns see `linear`")
     table = task.data.where(params.where)
     design = table.matrix(params.formula, weights=params.weights, offset=params.offset)
-    problem = _pose(task, params, design)
-    state = task.state(fit=Fit(problem, params.max_iter))
-    for _ in task.steps():
-        state.fit.advance()
-        progress = state.fit.progress
-        if np.isfinite(progress.deviance):
-            task.report(deviance=progress.deviance)
-        if progress.outcome:
-            break
-    if state.fit.progress.outcome == "no start":
-        raise DataError(
-            f"no coefficients were found that give every row a possible mean under the "
-            f"{params.chosen_link} link; try another link, or rescale very large numbers"
-        )
+    # A trial step may overflow, and Newton's method checks for that itself.
     with np.errstate(all="ignore"):
-        return _report(task, params, design, state.fit)
+        fit = GlmFit(_likelihood(task, params, design), params.max_iter)
+        task.state(fit=fit)
+        for _ in task.steps():
+            fit.advance()
+            if np.isfinite(fit.newton.deviance):
+                task.report(deviance=fit.newton.deviance)
+            if fit.newton.outcome:
+                break
+        if fit.newton.outcome == "no start":
+            raise DataError(
+                f"no coefficients were found that give every row a possible mean under the "
+                f"{params.chosen_link} link; try another link, or rescale very large numbers"
+            )
+        return _report(task, params, design, fit)
 
 
-def _pose(task: Task, params: GlmParams, design: DesignMatrix) -> Problem:
+def _likelihood(task: Task, params: GlmParams, design: DesignMatrix) -> Likelihood:
     family, y, response = FAMILIES[params.family], design.label, design.encoding.label
     assert y is not None
     assert response is not None
@@ -63,32 +60,29 @@ def _pose(task: Task, params: GlmParams, design: DesignMatrix) -> Problem:
         # The hint is the same for any data, so it gives no cell away.
         must += f"; write the event as a condition: I({response.source} == 2) if its code is 2"
     refuse_rows(task, design, ~family.allows(y), must)
-    model, intercept = (family, LINKS[params.chosen_link]), design.encoding.intercept
-    return Problem(task.group, model, design.local, y, design.weights, design.offset, intercept)
+    weights = np.ones(len(y)) if design.weights is None else design.weights
+    offset = np.broadcast_to(0.0, len(y)) if design.offset is None else design.offset
+    link, intercept = LINKS[params.chosen_link], design.encoding.intercept
+    return Likelihood(task, family, link, design.local, y, weights, offset, intercept)
 
 
-def _report(task: Task, params: GlmParams, design: DesignMatrix, fit: Fit) -> dict[str, Any]:
-    problem, now, family = fit.problem, fit.progress, fit.problem.family
-    null_deviance = _null_deviance(problem, has_offset=design.offset is not None)
-    constant = float(task.group.all_reduce(family.constant(problem.y, problem.weights)))
+def _report(task: Task, params: GlmParams, design: DesignMatrix, fit: GlmFit) -> dict[str, Any]:
+    model, newton, family = fit.likelihood, fit.newton, fit.likelihood.family
+    constant = float(task.data.sum(family.constant(model.y, model.weights)))
     checks = Diagnostics(params, design, fit)
     if task.rank != 0:
         return {}
 
-    rank = int(now.kept.sum())
-    df = problem.rows - rank
-    dispersion = (now.pearson / df if df else np.nan) if family.has_dispersion else 1.0
-    estimates, covariance = coefficients(fit, dispersion)
-    test_df = df if family.has_dispersion else None
-    terms = term_table(design.names, estimates, covariance, test_df, params)
+    df = checks.df
+    dispersion = (fit.pearson / df if df else np.nan) if family.has_dispersion else 1.0
+    estimates, covariance = fit.coefficients(dispersion)
+    test_df, ratios = df if family.has_dispersion else None, params.chosen_link in ("log", "logit")
+    terms = wald_terms(design.names, estimates, covariance, params.conf_level, test_df, ratios)
+    log_likelihood = constant + family.log_likelihood(newton.deviance, model.rows, model.weight)
     if checks.is_exact:
         terms = [term | {"statistic": None, "p_value": None} for term in terms]
-    with task.artifact("terms.csv") as sink:
-        sink.write(as_csv(terms))
-
-    log_likelihood = constant + family.log_likelihood(now.deviance, problem.rows, problem.weight)
-    if checks.is_exact:
         log_likelihood = np.nan
+    write_terms(task, terms)
     return {
         "formula": params.formula,
         "family": params.family,
@@ -98,35 +92,25 @@ def _report(task: Task, params: GlmParams, design: DesignMatrix, fit: Fit) -> di
         "test": "t" if family.has_dispersion else "z",
         "conf_level": params.conf_level,
         "covariance": covariance,
-        "aliased": [name for name, kept in zip(design.names, now.kept, strict=True) if not kept],
-        "n": problem.rows,
+        "aliased": [name for name, kept in zip(design.names, newton.kept, strict=True) if not kept],
+        "n": model.rows,
         "rows_by_site": _by_site(design, "used"),
         "dropped_by_site": _by_site(design, "incomplete"),
         "filtered_by_site": _by_site(design, "filtered"),
         "df_resid": df,
-        "df_null": problem.rows - problem.intercept,
+        "df_null": model.rows - model.has_intercept,
         "dispersion": dispersion,
-        "deviance": now.deviance,
-        "null_deviance": null_deviance,
-        "pearson_chi2": now.pearson,
-        **({"r_squared": checks.r_squared(null_deviance)} if problem.is_linear else {}),
+        "deviance": newton.deviance,
+        "null_deviance": checks.null_deviance,
+        "pearson_chi2": fit.pearson,
+        **({"r_squared": checks.r_squared} if model.is_linear else {}),
         "log_likelihood": log_likelihood,
-        "aic": 2 * (rank + family.has_dispersion - log_likelihood),
-        "iterations": now.iterations,
-        "converged": now.outcome == "converged",
-        "warnings": list(checks.warnings(null_deviance)),
+        "aic": 2 * (model.rows - df + family.has_dispersion - log_likelihood),
+        "iterations": newton.iterations,
+        "converged": newton.outcome == "converged",
+        "warnings": list(checks.warnings()),
         **stored_encoding(design),
     }
-
-
-def _null_deviance(problem: Problem, has_offset: bool) -> float:
-    null = problem.without_terms()
-    if not (problem.intercept and has_offset):
-        return float(null.measure(null.flat_start(), factor=False).deviance)
-    fit = Fit(null, _NULL_ITERATIONS)
-    while not fit.progress.outcome:
-        fit.advance()
-    return fit.progress.deviance if fit.progress.outcome == "converged" else np.nan
 
 
 def _event(encoding: Encoding) -> Any:
