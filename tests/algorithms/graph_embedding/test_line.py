@@ -1,5 +1,7 @@
 """The pieces of LINE: its step, its sampling, its damping and its messages."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy.special import expit
@@ -10,10 +12,10 @@ from plait.algorithms.graph_embedding.graph import agree_on_graph
 from plait.algorithms.graph_embedding.kernel import descend, workspace
 from plait.algorithms.graph_embedding.plan import make_plan
 from plait.algorithms.graph_embedding.sampling import draw
+from plait.federation import FederatedTable
 from plait.parameters.partitions import by_range
 from plait.policy import OPEN
 from plait.readers import MemorySource
-from plait.readers.edges import read_edges
 from tests.support.ranks import run_ranks
 
 
@@ -58,7 +60,9 @@ def test_edges_are_drawn_by_pooled_weight_however_they_are_spread(redis_url, dir
 
     def body(group):
         rows = [dict(zip("uvw", edge, strict=True)) for edge in parts[group.rank]]
-        graph = agree_on_graph(group, read_edges(MemorySource(rows, "s"), OPEN), directed)
+        data = FederatedTable(group, MemorySource(rows, "s"), OPEN)
+        task = SimpleNamespace(data=data, rank=group.rank, size=group.size)
+        graph = agree_on_graph(task, weighted=True, directed=directed)
         np.testing.assert_allclose(graph.degrees, [expected.sum(1), expected.sum(0)])
         plan = make_plan(50_000, graph.shares, 4, dim=2, learning_rate=1)
         counts = np.zeros((4, 4))

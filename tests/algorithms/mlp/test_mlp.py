@@ -97,9 +97,9 @@ def test_a_few_whole_numbers_are_classes_unless_the_objective_says_otherwise(run
 
 
 def test_a_label_on_too_few_rows_is_refused_before_it_leaves_its_site(run, monkeypatch):
-    sent, all_gather = [], plait.Group.all_gather
+    sent, meet = [], plait.Group.meet  # every gather goes through it
     monkeypatch.setattr(
-        plait.Group, "all_gather", lambda group, x: sent.append(repr(x)) or all_gather(group, x)
+        plait.Group, "meet", lambda *call: sent.append(repr(call[1:])) or meet(*call)
     )
     parts = [{"x": np.arange(9), "label": [0, 1] * 4 + [last]} for last in (0, 7771)]
     with pytest.raises(PolicyError, match="`min_level_count`: a level of 'label'"):

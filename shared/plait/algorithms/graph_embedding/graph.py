@@ -9,9 +9,9 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from plait.collective import Group
 from plait.errors import DataError
-from plait.readers.edges import Edges, number_nodes
+from plait.readers.edges import number_nodes
+from plait.task import Task
 
 _MIN_NODES = 3
 
@@ -41,43 +41,45 @@ class Graph:
         return ends_of(rng, self.own_ends, picks, self.directed)
 
 
-def _all_ids(group: Group, own: pl.Series) -> pl.Series:
+def _all_ids(task: Task, own: pl.Series) -> pl.Series:
     ids = pl.Series("node", [], pl.String)
-    for rank in range(group.size):
-        text = own.str.join("\n").item().encode() if rank == group.rank else b""
-        if text := group.broadcast(np.frombuffer(text, np.uint8), rank).tobytes():
+    for rank in range(task.size):
+        text = own.str.join("\n").item().encode() if rank == task.rank else b""
+        sent = task.data.broadcast("node ids", np.frombuffer(text, np.uint8), rank, row_level=True)
+        if text := sent.tobytes():
             theirs = pl.Series("node", [text.decode()]).str.split("\n")[0]
             ids = pl.concat([ids, theirs]).unique()
     return ids.sort()
 
 
-def agree_on_graph(group: Group, edges: Edges, directed: bool) -> Graph:
-    ids = _all_ids(group, edges.nodes)
-    heaviest = float(len(edges.sources) > 0) if edges.weights is None else edges.weights.max()
-    counts, places, tops = zip(
-        *group.all_gather((len(edges.sources), edges.where, float(heaviest))), strict=True
-    )
-    where = "; ".join(dict.fromkeys(places))
-    if not max(tops):
-        raise DataError(
-            f"{where}: the graph {'has only edges of weight 0' if ids.len() else 'is empty'}"
-        )
+def agree_on_graph(task: Task, weighted: bool, directed: bool) -> Graph:
+    data, edges = task.data, task.data.edges(weighted=weighted)
+
+    def refusal(problem: str) -> DataError:
+        files = "; ".join(dict.fromkeys(data.reveal("the names of the files", edges.where)))
+        return DataError(f"{files}: the graph {problem}")
+
+    ids, count = _all_ids(task, edges.nodes), len(edges.sources)
+    heaviest = data.maximum(float(count > 0) if edges.weights is None else edges.weights.max())
+    if not heaviest:
+        raise refusal("has only edges of weight 0" if ids.len() else "is empty")
     numbers = number_nodes(edges.nodes, ids)
     ends = np.stack([numbers[edges.sources], numbers[edges.targets]])
     # In units of the heaviest edge, no sum overflows.
-    weights = None if edges.weights is None else edges.weights / max(tops)
+    weights = None if edges.weights is None else edges.weights / heaviest
     own = np.array([np.bincount(end, weights, len(ids)) for end in ends], np.float64)
-    if weights is None and len(edges.sources):
-        own /= max(tops)
-    totals = np.array(group.all_gather(float(own[0].sum())))
+    if weights is None and count:
+        own /= heaviest
+    totals = np.array(data.reveal("each part's total edge weight", float(own[0].sum())))
     own /= totals.sum()
     if not directed:
         own[:] = own.mean(axis=0)
-    degrees = group.all_reduce(own)
+    degrees = data.sum(own)
     if np.count_nonzero(degrees.sum(axis=0)) < _MIN_NODES:
-        raise DataError(
-            f"{where}: the graph is too small to sample; it takes {_MIN_NODES} nodes with edges "
-            "of some weight, so that one is left to be a negative"
+        raise refusal(
+            f"is too small to sample; it takes {_MIN_NODES} nodes with edges of some weight, so "
+            "that one is left to be a negative"
         )
     bounds = np.empty(0) if weights is None else np.cumsum(weights)
-    return Graph(ids, sum(counts), directed, degrees, totals / totals.sum(), ends, own, bounds)
+    shares = totals / totals.sum()
+    return Graph(ids, int(data.sum(count)), directed, degrees, shares, ends, own, bounds)

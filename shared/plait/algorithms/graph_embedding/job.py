@@ -60,7 +60,7 @@ def graph_embedding(task: Task, params: GraphEmbeddingParams) -> dict[str, Any]:
     """A vector for each node of a graph, by LINE."""
     if task.data.axis != "rows":
         raise InputError("graph_embedding needs whole edges in each part, so `axis` must be rows")
-    graph = agree_on_graph(task.group, task.data.edges(weighted=params.weighted), params.directed)
+    graph = agree_on_graph(task, params.weighted, params.directed)
     nodes = len(graph.ids)
     samples = params.samples or max(100 * graph.edges, 1000 * nodes)
     plan = make_plan(
@@ -70,6 +70,7 @@ def graph_embedding(task: Task, params: GraphEmbeddingParams) -> dict[str, Any]:
         dim=max(params.dims.values()),
         learning_rate=params.learning_rate,
     )
+    task.data.disclose("node vectors")
     lines = [Line(task.group, graph, *shape, params.negatives) for shape in params.dims.items()]
     points = min(_HISTORY_POINTS, plan.steps)
     matrices = {line.matrix.name: line.matrix for line in lines}
@@ -80,7 +81,7 @@ def graph_embedding(task: Task, params: GraphEmbeddingParams) -> dict[str, Any]:
             for line in lines:
                 line.start(task.seed)
         own = sum(line.step(plan, step, task.rng) for line in lines)
-        loss, count = float(task.group.all_reduce(own)), sum(plan.samples(step)) * len(lines)
+        loss, count = float(task.data.sum(own)), sum(plan.samples(step)) * len(lines)
         _refuse_divergence([loss], params)
         state.losses[step * points // plan.steps] += loss
         state.counts[step * points // plan.steps] += count

@@ -20,7 +20,7 @@ from plait.algorithms.common.fitted import Model, Outputs, Rows
 from plait.algorithms.common.reporting import account, stored_encoding
 from plait.algorithms.kmeans.geometry import assign, distances_to_own
 from plait.algorithms.kmeans.points import Clusters, Points
-from plait.algorithms.kmeans.starts import PlusPlus, Splitting
+from plait.algorithms.kmeans.starts import DRAWN_ROWS, PlusPlus, Splitting
 from plait.arrays import Floats
 from plait.errors import InputError
 from plait.federation import DesignMatrix
@@ -51,7 +51,7 @@ class KmeansParams(PointParams):
 
 
 def _discloses(params: KmeansParams) -> str | None:
-    return "a k-means++ start (`init: split` is another)" if params.init in _PLUS_PLUS else None
+    return DRAWN_ROWS if params.init in _PLUS_PLUS else None
 
 
 def nearest_center(model: Model, rows: Rows) -> Outputs:
@@ -75,7 +75,7 @@ def kmeans(task: Task, params: KmeansParams) -> dict[str, Any]:
         if design.encoding.sparse:
             origin = large_offsets(moments.mean, moments.variance())
     points = Points(task, subtract(design.local, origin))
-    start = PlusPlus(points, params.k, task.seed) if method in _PLUS_PLUS else Splitting(points)
+    start = PlusPlus(task, points.x, params.k) if method in _PLUS_PLUS else Splitting(points)
 
     state = task.state(centers=first - origin, iterations=0)
     for _ in task.steps():
@@ -109,7 +109,7 @@ def _choose_start(task: Task, params: KmeansParams) -> str:
     if isinstance(params.init, list):
         return "given"
     if params.init == "auto":
-        return "k-means++" if all(task.group.all_gather(task.data.policy.row_level)) else "split"
+        return "split" if task.data.any(not task.data.policy.row_level) else "k-means++"
     return "k-means++" if params.init in _PLUS_PLUS else params.init
 
 

@@ -34,7 +34,7 @@ class Points:
     """Its methods are collective."""
 
     def __init__(self, task: Task, x: Any) -> None:
-        self.group, self.x, policy = task.group, x, task.data.policy
+        self._data, self.x, policy = task.data, x, task.data.policy
         self._fewest = max(policy.min_level_count, 1 if policy.row_level else 2)
 
     def clusters(self, centers: Floats) -> Clusters:
@@ -43,7 +43,7 @@ class Points:
     def fit(self, centers: Floats) -> tuple[Clusters, float]:
         """The clusters, and the sum of all points' squared distances from their centres."""
         labels, sums = assign(self.x, centers)
-        inertia = self.group.all_reduce(distances_to_own(self.x, centers, labels).sum())
+        inertia = self._data.sum(distances_to_own(self.x, centers, labels).sum())
         return self._pool(centers, *self._shown(labels, sums)), float(inertia)
 
     def spreads(self, centers: Floats) -> tuple[Clusters, Floats]:
@@ -54,7 +54,7 @@ class Points:
         for strip, points in strips_of(self.x, k):
             gaps = points if is_sparse(points) else points - means[labels[strip]]
             squares += sum_by_label(gaps * gaps, labels[strip], k + 1)[:k]
-        squares = self.group.all_reduce(squares)
+        squares = self._data.sum(squares)
         if is_sparse(self.x):
             squares = np.maximum(squares - clusters.counts[:, None] * clusters.means**2, 0)
         return clusters, squares
@@ -71,9 +71,7 @@ class Points:
 
     def _pool(self, centers: Floats, labels: Labels, sums: Floats) -> Clusters:
         k = len(centers)
-        totals = self.group.all_reduce(
-            np.column_stack([sums, np.bincount(labels, minlength=k)[:k]])
-        )
+        totals = self._data.sum(np.column_stack([sums, np.bincount(labels, minlength=k)[:k]]))
         counts = totals[:, -1:]
         means = np.where(counts > 0, totals[:, :-1] / np.maximum(counts, 1), centers)
         return Clusters(counts[:, 0].astype(np.int64), means)

@@ -5,7 +5,10 @@ import numpy as np
 from plait.algorithms.common.coordinates import squared_norms
 from plait.algorithms.kmeans.geometry import distances_to_all, strips_of
 from plait.algorithms.kmeans.points import Points
-from plait.arrays import Floats, is_sparse
+from plait.arrays import Block, Floats, dense
+from plait.task import Task
+
+DRAWN_ROWS = "a k-means++ start (`init: split` is another)"
 
 _SETTLING_ROUNDS = 4
 # Figures this close are tied, so that rounding, and with it the split, makes no choice.
@@ -18,8 +21,9 @@ class PlusPlus:
     All ranks draw the same positions in the pooled order of rows, so the split does not matter.
     """
 
-    def __init__(self, points: Points, k: int, seed: int) -> None:
-        self._group, self._x, self._seed = points.group, points.x, seed
+    def __init__(self, task: Task, x: Block, k: int) -> None:
+        task.data.disclose(DRAWN_ROWS)
+        self._data, self._rank, self._x, self._seed = task.data, task.rank, x, task.seed
         self._draws = 2 + int(np.log(k))
         self._norms = squared_norms(self._x)
         # Values of single rows have no place in a checkpoint. These follow from the centres.
@@ -38,23 +42,23 @@ class PlusPlus:
         for strip, points in strips_of(self._x, len(candidates)):
             distances = distances_to_all(points, self._norms[strip], candidates)
             costs += np.minimum(distances, self._nearest[strip], out=distances).sum(axis=1)
-        costs = self._group.all_reduce(costs)
+        costs = self._data.sum(costs)
         return np.vstack([centers, candidates[np.argmax(costs <= (1 + _TIE) * costs.min())]])
 
     def _draw(self, chances: Floats, fractions: Floats, centers: Floats) -> Floats:
         """The rows that lie at these fractions of the pooled sum of `chances`."""
         running = np.cumsum(chances)
-        ends = np.cumsum([0.0, *self._group.all_gather(float(running[-1]) if len(running) else 0)])
+        own = float(running[-1]) if len(running) else 0
+        ends = np.cumsum([0.0, *self._data.reveal("each part's sum of squared distances", own)])
         if not ends[-1]:  # every point is a centre already
             return centers[:1]
         targets = np.minimum(fractions * ends[-1], np.nextafter(ends[-1], 0))
-        begin, end = ends[self._group.rank : self._group.rank + 2]
+        begin, end = ends[self._rank : self._rank + 2]
         is_mine = (begin <= targets) & (targets < end)
         found = np.searchsorted(running, targets[is_mine] - begin, side="right")
-        rows = self._x[np.minimum(found, len(running) - 1)]
         drawn = np.zeros((len(targets), self._x.shape[1]))
-        drawn[is_mine] = rows.toarray() if is_sparse(rows) else rows
-        return self._group.all_reduce(drawn)
+        drawn[is_mine] = dense(self._x[np.minimum(found, len(running) - 1)])
+        return self._data.sum(drawn)
 
 
 class Splitting:

@@ -50,7 +50,7 @@ def _summary(task: Task, params: LinalgParams, x: DesignMatrix) -> Any:
 
 def _product(task: Task, params: LinalgParams, x: DesignMatrix) -> Any:
     operand = _operand(task, params) if task.rank == 0 else None
-    shape = tuple(task.group.broadcast(None if operand is None else list(operand.shape)))
+    shape = tuple(task.data.broadcast("the operand's shape", getattr(operand, "shape", None)))
     on_left = params.op == "left_multiply"
     inner, outer = x.shape if on_left else x.shape[::-1]
     if shape[-1 if on_left else 0] != inner:
@@ -68,7 +68,7 @@ def _product(task: Task, params: LinalgParams, x: DesignMatrix) -> Any:
         whole = x.broadcast(operand)
         return whole @ x if on_left else x @ whole
     mine = x.broadcast_sliced(operand, transposed=True)
-    return task.group.all_reduce(dense(mine @ x.local if on_left else x.local @ mine))
+    return task.data.sum(dense(mine @ x.local if on_left else x.local @ mine))
 
 
 def _operand(task: Task, params: LinalgParams) -> Any:

@@ -28,7 +28,7 @@ def fit_by_lbfgs(task: Task, params: LinearParams, problem: Problem) -> Fit:
     for _ in task.steps():
         is_over = search.outcome is not None or search.iterations >= params.most_steps
         news = search.point if is_over else search.trial, roundings[state.stage], is_over
-        flat, rounding, is_over = task.group.broadcast(news)
+        flat, rounding, is_over = task.data.broadcast("the next coefficients to try", news)
         point = flat.reshape(problem.shape)
         if is_over:
             break

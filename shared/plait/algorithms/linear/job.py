@@ -44,7 +44,7 @@ def linear(task: Task, params: LinearParams) -> dict[str, Any]:
     if design.shape[1] * scores > _MAX_COEFFICIENTS:
         raise InputError(f"the model would have more than {_MAX_COEFFICIENTS:,} coefficients")
     rows, width = design.local.shape
-    task.data.policy.check_parameters(task.data.site, width * scores, rows)
+    task.data.check_size(rows, width * scores)
 
     # A trial step may overflow, and the solvers look for that themselves.
     with np.errstate(over="ignore", invalid="ignore"):

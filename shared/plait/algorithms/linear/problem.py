@@ -37,7 +37,7 @@ class Problem:
 
     def __init__(self, task: Task, params: LinearParams, design: DesignMatrix, scores: int) -> None:
         assert design.label is not None
-        self.group, self.by_columns = task.group, task.data.axis == "columns"
+        self._data, self._rank, self.by_columns = task.data, task.rank, task.data.axis == "columns"
         self.x, self.labels, self.loss = design.local, design.label, LOSSES[params.loss]
         self.weights = np.ones(len(self.labels)) if design.weights is None else design.weights
         self.shape = design.shape[1] + 1, scores
@@ -104,9 +104,9 @@ class Problem:
         flat = np.zeros(point.size + 2)
         gradient = flat[:-2].reshape(self.shape)
         gradient[self._mine] = products
-        if not self.by_columns or self.group.rank == 0:
+        if not self.by_columns or self._rank == 0:
             gradient[-1], flat[-2:] = slope, (value, weights.sum())
-        self.group.all_reduce(flat, out=flat)
+        self._data.sum(flat, out=flat)
         gradient[:-1] -= np.outer(self._unshifted, gradient[-1])
         gradient[:-1] /= self.unit[:, None]
         gradient[:-1][self._is_idle] = 0
@@ -125,7 +125,7 @@ class Problem:
         is_whole = self.by_columns or is_sparse(x)
         for strip in [slice(None)] if is_whole else strips(len(x), x.shape[1] + len(intercept)):
             block = x if is_whole else x[strip]
-            scores = self.group.all_reduce(block @ own) if self.by_columns else block @ own
+            scores = self._data.sum(block @ own) if self.by_columns else block @ own
             losses, slopes = loss(scores + intercept, labels[strip])
             slopes *= weights[strip, None]
             value += float(np.sum(losses * weights[strip]))
@@ -135,7 +135,7 @@ class Problem:
 
     def _center_labels(self) -> None:
         def mean(values: Floats) -> float:
-            total, weight = self.group.all_reduce([self.weights @ values, self.weights.sum()])
+            total, weight = self._data.sum([self.weights @ values, self.weights.sum()])
             return float(total / weight)
 
         if self._has_intercept:

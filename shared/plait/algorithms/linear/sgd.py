@@ -71,7 +71,6 @@ def fit_by_sgd(task: Task, params: LinearParams, problem: Problem, rows: list[in
 def _check_batch(task: Task, rows: int, parameters: int) -> None:
     """A step's gradient sums over the batch alone, so the batch must pass as a part would."""
     try:
-        task.data.policy.check_rows(task.data.site, rows)
-        task.data.policy.check_parameters(task.data.site, parameters, rows)
+        task.data.check_size(rows, parameters)
     except PolicyError as error:
         raise PolicyError(f"{error}, in a step of sgd; raise `batch_size`, or use lbfgs") from None

@@ -40,17 +40,18 @@ def _looks_like_classes(task: Task, label: NDArray[Any]) -> bool:
     own, counts = np.unique_counts(label)
     is_few = len(own) <= _MAX_GUESSED_CLASSES and bool((own == np.round(own)).all())
     # The values of a quantity need not leave, so they are asked for only if all may be classes.
-    if not all(task.group.all_gather(is_few)):
+    if task.data.any(not is_few):
         return False
-    common = own[counts >= task.data.policy.min_level_count]
-    named = np.unique(np.concatenate(task.group.all_gather(common)))
-    unnamed = task.group.all_reduce(len(np.setdiff1d(own, named)))
+    levels = zip((own + 0.0).tolist(), counts.tolist(), strict=True)
+    common = {level: count for level, count in levels if task.data.policy.allows_count(count)}
+    named = list(task.data.union({"label": common})["label"])
+    unnamed = task.data.sum(len(np.setdiff1d(own, named)))
     return bool(len(named) + unnamed <= _MAX_GUESSED_CLASSES)
 
 
 def _standardize(task: Task, label: NDArray[Any], rows: int, name: str) -> tuple[float, float]:
-    center = float(task.group.all_reduce(label.sum())) / rows
-    scale = float(np.sqrt(task.group.all_reduce(((label - center) ** 2).sum()) / rows))
+    center = float(task.data.sum(label.sum())) / rows
+    scale = float(np.sqrt(task.data.sum(((label - center) ** 2).sum()) / rows))
     if not np.isfinite(scale):
         raise DataError(f"the label {name!r} has values too large to square")
     return center, scale or 1.0

@@ -78,7 +78,7 @@ def _new_network(task: Task, params: MlpParams, examples: Examples) -> Network:
         raise InputError(
             f"the network would have {count:,} weights, and mlp takes {_MAX_WEIGHTS:,}"
         )
-    task.data.policy.check_parameters(task.data.site, count, len(examples.targets))
+    task.data.check_size(len(examples.targets), count)
     network = Network(widths)
     network.randomize(np.random.default_rng(task.seed))
     return network
@@ -100,6 +100,6 @@ def _score(
     unit = 1 if examples.classes else 2 * examples.scale**2
     return [
         {"n": int(n), "loss": unit * loss / n, "accuracy": right / n if examples.classes else None}
-        for n, loss, right in task.group.all_reduce(np.array(own, float))
+        for n, loss, right in task.data.sum(np.array(own, float))
         if n
     ]

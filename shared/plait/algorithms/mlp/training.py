@@ -27,10 +27,10 @@ _STEPS_BETWEEN_MEETINGS = 100
 class AllReduceExchange:
     def __init__(self, task: Task) -> None:
         self.state: dict[str, Any] = {}
-        self._group = task.group
+        self._data = task.data
 
     def share(self, update: Singles, weights: Singles) -> None:
-        weights += self._group.all_reduce(update, out=update)
+        weights += self._data.sum(update, out=update)
 
     def finish(self, weights: Singles) -> None:
         """Nothing is outstanding."""
@@ -43,6 +43,7 @@ class TailExchange:
 
         fraction = params.fraction or min(max(_FRACTION, _FEWEST_SENT / size), _MOST_FRACTION)
         self._encoder = ThresholdEncoder(size, fraction=fraction, dtype=np.float32)
+        task.data.disclose("compressed updates of the weights")
         self._tail = Tail(task.group, "updates", size, staleness=params.staleness)
         self.state: dict[str, Any] = {"encoder": self._encoder, "tail": self._tail}
 
@@ -96,4 +97,4 @@ def train(
         for step in range(block * stride, min((block + 1) * stride, total)):
             take(step)
     exchange.finish(weights)
-    return task.group.all_reduce(losses / batches.training_count)
+    return task.data.sum(losses / batches.training_count)
