@@ -7,7 +7,7 @@ from sklearn.cluster import KMeans
 from sklearn.datasets import make_blobs
 
 from plait.algorithms.kmeans import kmeans
-from plait.algorithms.kmeans.points import withheld_rows
+from plait.algorithms.kmeans.clusters import withheld_rows
 from plait.collective import Group
 from plait.errors import InputError, PolicyError
 from plait.policy import GUARDED

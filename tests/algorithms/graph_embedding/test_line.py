@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from plait.algorithms.graph_embedding.balance import balancing
-from plait.algorithms.graph_embedding.damping import factors, mutual
+from plait.algorithms.graph_embedding.damping import damping_factors, first_order_curvature
+from plait.algorithms.graph_embedding.export import balancing_matrix
 from plait.algorithms.graph_embedding.graph import agree_on_graph
-from plait.algorithms.graph_embedding.kernel import descend, workspace
+from plait.algorithms.graph_embedding.kernel import descend, draw, workspace
 from plait.algorithms.graph_embedding.plan import make_plan
-from plait.algorithms.graph_embedding.sampling import draw
 from plait.federation import FederatedTable
 from plait.parameters.partitions import by_range
 from plait.policy import OPEN
@@ -87,11 +86,15 @@ def test_a_plan_draws_every_sample_and_none_of_its_steps_is_empty(samples):
 
 def test_rare_nodes_add_up_hubs_average_by_their_samples_and_one_task_is_undamped():
     own, others = np.array([1e-4, 100, 300, 50]), np.array([1e-4, 300, 100, 0])
-    np.testing.assert_allclose(factors(own, others, np.ones(1))[:, 0], [1, 0.25, 0.75, 1], 1e-3)
+    np.testing.assert_allclose(
+        damping_factors(own, others, np.ones(1))[:, 0], [1, 0.25, 0.75, 1], 1e-3
+    )
 
 
 def test_order_1_is_damped_more_once_its_vectors_are_long():
-    tiny, short, long, longer = (mutual(np.full((9, 4), cell, "f4")) for cell in (0, 0.1, 1, 2))
+    tiny, short, long, longer = (
+        first_order_curvature(np.full((9, 4), cell, "f4")) for cell in (0, 0.1, 1, 2)
+    )
     assert 0 < tiny == short < long == pytest.approx(longer / 4)
 
 
@@ -112,8 +115,8 @@ def test_inputs_that_drifted_against_the_outputs_come_out_with_the_same_geometry
     rng = np.random.default_rng(0)
     inputs, outputs = rng.normal(size=(2, 500, 4)) + np.array([5, 0, 0, 0])
     drift = np.eye(4) + 0.2 * rng.normal(size=(4, 4))
-    calm = inputs @ balancing(inputs, outputs)
-    drifted = inputs @ drift @ balancing(inputs @ drift, outputs @ np.linalg.inv(drift).T)
+    calm = inputs @ balancing_matrix(inputs, outputs)
+    drifted = inputs @ drift @ balancing_matrix(inputs @ drift, outputs @ np.linalg.inv(drift).T)
     np.testing.assert_allclose(drifted @ drifted.T, calm @ calm.T, atol=0.05)
     widest, second = np.linalg.svd(calm, compute_uv=False)[:2] ** 2
     assert widest / second == pytest.approx(2, rel=0.01)

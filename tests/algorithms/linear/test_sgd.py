@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from plait.algorithms.linear import linear
-from plait.algorithms.linear.sgd import batch_sizes
+from plait.algorithms.linear.solvers import batch_sizes
 from plait.errors import InputError, PolicyError
 from plait.policy import GUARDED
 from plait.testing import run

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse, special
 
-from plait.algorithms.mlp.batches import Batches, shuffle
+from plait.algorithms.mlp.examples import Batches, shuffle
 from plait.algorithms.mlp.network import Network
 from tests.support.splits import cuts
 

@@ -1,4 +1,4 @@
-"""Rows as points, dense or sparse, in coordinates in which a large offset costs no digits."""
+"""Rows as dense or sparse points, centred so that values far from zero keep their precision."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ class PointParams(StrictModel):
 
 
 def read_points(task: Task, params: PointParams) -> DesignMatrix:
-    """The points, centred unless they are sparse, so that a large offset costs no digits."""
+    """The rows as points. Sparse ones are not centred, since that would fill in their zeros."""
     table = task.data.where(params.where)
     if table.axis != "rows":
         raise InputError("this algorithm needs a dataset that is split by rows")
@@ -40,7 +40,7 @@ def read_points(task: Task, params: PointParams) -> DesignMatrix:
 
 
 def to_encoded(points: Floats, encoding: Encoding) -> Floats:
-    """Points in the table's units, as the encoding centres and scales them."""
+    """Centre and scale points that are in the table's units, as the encoding does."""
     return np.asarray((points - np.array(encoding.center or 0)) / np.array(encoding.scale or 1))
 
 
@@ -49,24 +49,24 @@ def from_encoded(points: Floats, encoding: Encoding) -> Floats:
 
 
 def squared_norms(x: Any) -> Floats:
-    """Of each row of a dense or sparse block."""
+    """The squared length of each row of a dense or sparse block."""
     return np.asarray(x.multiply(x).sum(axis=1) if is_sparse(x) else np.einsum("ij,ij->i", x, x))
 
 
 def large_offsets(mean: Floats, variance: Floats) -> Floats:
-    """The means that dwarf their spread, and 0 for the others. Such a column has few zeros."""
+    """Each mean that is far larger than its column's spread, else 0. Such a column is dense."""
     return np.where(mean**2 > 100 * variance, mean, 0)
 
 
 def subtract(x: Any, shift: Floats) -> Any:
-    """A sparse block less `shift` in every row. Only the shifted columns fill up."""
+    """Subtract `shift` from each row of a sparse block. Only the shifted columns become dense."""
     if not shift.any():
         return x
     return x - sparse.csr_array(np.ones((x.shape[0], 1))) @ sparse.csr_array(shift[None, :])
 
 
 def recenter(x: Any, points: Floats) -> tuple[Any, Floats]:
-    """A block and some points, moved alike so that a sparse block's offset costs no digits."""
+    """Shift a sparse block's dense columns towards zero, for precision, and `points` with it."""
     if not is_sparse(x):
         return x, points
     is_filled = 2 * np.bincount(x.indices, minlength=x.shape[1]) > x.shape[0]

@@ -83,7 +83,7 @@ LINKS: dict[LinkName, LinkFunction] = {
 
 
 class Family:
-    """The gaussian family, which the others adapt. The first of `links` is canonical."""
+    """The gaussian family, and the base class of the others. The first of `links` is canonical."""
 
     links: tuple[LinkName, ...] = ("identity", "log", "inverse")
     has_dispersion = True
@@ -93,11 +93,11 @@ class Family:
         return np.isfinite(y)
 
     def start(self, y: Floats, average: float) -> Floats:
-        """Means to begin from, which every link of the family can take."""
+        """Starting means that are valid under every link of the family."""
         return np.where(y * average > 0, y, average)
 
     def spread(self, mean: Floats, rest: Floats) -> Floats:
-        """The root of the variance function. It is not positive for an impossible mean."""
+        """The square root of the variance function. It is not positive for an impossible mean."""
         return np.ones_like(mean)
 
     def log_variance_slope(self, mean: Floats, rest: Floats) -> Floats:

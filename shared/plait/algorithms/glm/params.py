@@ -1,4 +1,4 @@
-"""What an analyst asks of `glm`. All that can be checked without data is checked here."""
+"""The parameters of `glm`, with every check that needs no data."""
 
 import re
 from typing import Self

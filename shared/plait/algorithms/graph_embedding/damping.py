@@ -6,8 +6,8 @@ pull it, with h = rate * c * t. One process with all tasks' samples would cover 
 sum H of their h, and a task's share of that is h / H. So rare nodes' deltas add up, hubs' are
 averaged by their samples, and a single task is plain SGD.
 
-The curvature comes from the vectors that a vector is multiplied with. They mostly point in a few
-directions, and only those need much damping; to damp the others as hard would slow the learning.
+The curvature comes from a vector's partners: those that it is multiplied with. They mostly point in
+a few directions, and only those need much damping. Damping the others would slow the learning.
 """
 
 from typing import Any
@@ -15,36 +15,36 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float32]
+Float32s = NDArray[np.float32]
 
-PARTNERS = 256
+PARTNER_SAMPLE = 256
 _DIRECTIONS = 4
 # About half the mean slope at a sample: a small overshoot costs less than damping it does.
 _SIGMOID_SLOPE = 0.06
-_LEAST_MUTUAL = 0.1
+_MIN_CURVATURE = 0.1
 
 
-def factors(own: NDArray[Any], others: NDArray[Any], curvatures: NDArray[Any]) -> Floats:
-    """A factor for each vector and each of its curvatures. Touches come times the rate."""
+def damping_factors(own: NDArray[Any], others: NDArray[Any], curvatures: NDArray[Any]) -> Float32s:
+    """A factor for each vector and curvature. `own` and `others` are touches times the rate."""
 
-    def covered_a_touch(touches: NDArray[Any]) -> Floats:
+    def progress_per_touch(touches: NDArray[Any]) -> Float32s:
         h = np.maximum(touches.astype(np.float32)[:, None] * curvatures, np.float32(1e-12))
         return np.asarray(np.expm1(-h) / -h, np.float32)
 
-    return covered_a_touch(own + others) / covered_a_touch(own)
+    return progress_per_touch(own + others) / progress_per_touch(own)
 
 
-def mutual(partners: Floats) -> float:
+def first_order_curvature(partners: Float32s) -> float:
     """The curvature in any direction at order 1, where both ends of a sample are alike and move.
 
     While vectors are short it comes from the negatives, which push them all away from their mean.
     Once they are long it comes from a node's few neighbours, wherever those happen to point.
     """
     squared_length = float(np.square(partners, dtype=np.float64).sum(axis=1).mean())
-    return max(1.5 * _SIGMOID_SLOPE * squared_length, _LEAST_MUTUAL)
+    return max(1.5 * _SIGMOID_SLOPE * squared_length, _MIN_CURVATURE)
 
 
-def steepest(partners: Floats) -> tuple[Floats, Floats]:
+def main_directions(partners: Float32s) -> tuple[Float32s, Float32s]:
     """The partners' main directions as orthonormal rows, and their curvatures, largest first."""
     sample = partners.astype(np.float64)
     basis = np.resize(sample, (_DIRECTIONS, sample.shape[1])).T

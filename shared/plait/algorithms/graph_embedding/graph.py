@@ -18,24 +18,20 @@ _MIN_NODES = 3
 
 @dataclass(frozen=True)
 class Graph:
-    """Degrees are weights as fractions of the whole graph's: row 0 as a source, row 1 as a target.
-
-    `shares` is each part's fraction of the weight, and `bounds` the running sum of this part's,
-    or empty if its edges weigh alike.
-    """
+    """Degrees and shares are fractions of the whole graph's weight."""
 
     ids: pl.Series
     edges: int
     directed: bool
-    degrees: NDArray[np.float64]
-    shares: NDArray[np.float64]
-    own_ends: NDArray[np.uint32]
+    degrees: NDArray[np.float64]  # row 0 as a source, row 1 as a target
+    shares: NDArray[np.float64]  # of each part
+    own_ends: NDArray[np.uint32]  # this part's sources and targets
     own_degrees: NDArray[np.float64]
-    bounds: NDArray[np.float64]
+    bounds: NDArray[np.float64]  # the running sum of this part's weights; empty if all are 1
 
     def draw_edges(self, rng: np.random.Generator, count: int) -> NDArray[np.uint32]:
         """Sources and targets of this part's edges, drawn by weight, in random order."""
-        from plait.algorithms.graph_embedding.sampling import draw, ends_of
+        from plait.algorithms.graph_embedding.kernel import draw, ends_of
 
         picks = draw(rng, count, self.own_ends.shape[1], self.bounds)
         return ends_of(rng, self.own_ends, picks, self.directed)

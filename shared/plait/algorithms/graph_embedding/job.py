@@ -8,9 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from plait.algorithms.graph_embedding.export import export
 from plait.algorithms.graph_embedding.graph import agree_on_graph
-from plait.algorithms.graph_embedding.line import Line
 from plait.algorithms.graph_embedding.plan import make_plan
 from plait.errors import InputError
 from plait.spec.strict import StrictModel
@@ -58,20 +56,18 @@ def _refuse_divergence(numbers: Sequence[float], params: GraphEmbeddingParams) -
 @algorithm("graph_embedding", params=GraphEmbeddingParams, discloses="node ids")
 def graph_embedding(task: Task, params: GraphEmbeddingParams) -> dict[str, Any]:
     """A vector for each node of a graph, by LINE."""
+    # Imported late, so that only a task that trains loads the compiled loops.
+    from plait.algorithms.graph_embedding.export import export
+    from plait.algorithms.graph_embedding.line import LineModel
+
     if task.data.axis != "rows":
         raise InputError("graph_embedding needs whole edges in each part, so `axis` must be rows")
     graph = agree_on_graph(task, params.weighted, params.directed)
     nodes = len(graph.ids)
     samples = params.samples or max(100 * graph.edges, 1000 * nodes)
-    plan = make_plan(
-        samples,
-        graph.shares,
-        nodes,
-        dim=max(params.dims.values()),
-        learning_rate=params.learning_rate,
-    )
-    task.data.disclose("node vectors")
-    lines = [Line(task.group, graph, *shape, params.negatives) for shape in params.dims.items()]
+    dim = max(params.dims.values())
+    plan = make_plan(samples, graph.shares, nodes, dim=dim, learning_rate=params.learning_rate)
+    lines = [LineModel(task, graph, *shape, params.negatives) for shape in params.dims.items()]
     points = min(_HISTORY_POINTS, plan.steps)
     matrices = {line.matrix.name: line.matrix for line in lines}
     state = task.state(losses=np.zeros(points), counts=np.zeros(points, np.int64), **matrices)

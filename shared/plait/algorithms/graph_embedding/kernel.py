@@ -1,12 +1,11 @@
-"""LINE's inner loops. The first call of each compiles it, or loads it from the cache."""
+"""LINE's inner loops. The first call of each compiles it, or loads it from Numba's cache."""
 
 import math
 
 import numpy as np
 from numpy.typing import NDArray
 
-from plait.algorithms.graph_embedding import sampling
-from plait.algorithms.graph_embedding.lanes import (
+from plait.algorithms.graph_embedding.simd import (
     LANES,
     LANES_BYTES,
     add_product,
@@ -18,15 +17,65 @@ from plait.algorithms.graph_embedding.lanes import (
 )
 from plait.compiled import compiled
 
+Indices = NDArray[np.uint32]
 _SAMPLES_AHEAD = 2
-_MAX_LOGIT, _KNOTS_A_UNIT = 16, 128
-_LAST_KNOT = 2 * _MAX_LOGIT * _KNOTS_A_UNIT
-# Between knots the sigmoid is taken as straight, which is off by less than 1e-6.
-_SIGMOID = (1 / (1 + np.exp(_MAX_LOGIT - np.arange(_LAST_KNOT + 2) / _KNOTS_A_UNIT))).astype("f4")
+_MAX_LOGIT, _KNOTS_PER_UNIT = 16, 128
+_LAST_KNOT = 2 * _MAX_LOGIT * _KNOTS_PER_UNIT
+# The sigmoid is interpolated linearly between knots, with an error below 1e-6.
+_SIGMOID = (1 / (1 + np.exp(_MAX_LOGIT - np.arange(_LAST_KNOT + 2) / _KNOTS_PER_UNIT))).astype("f4")
+
+
+@compiled
+def draw(rng: np.random.Generator, count: int, size: int, bounds: NDArray[np.float64]) -> Indices:
+    """Shuffled indices below `size`, by the weights whose running sum is `bounds`, if any.
+
+    The draw is stratified: one from each of `count` equal slices of the weight. That is quicker
+    than independent draws, and has the same expectation.
+    """
+    picks, pick = np.empty(count, np.uint32), 0
+    width = (bounds[-1] if len(bounds) else size) * (1 - 2.0**-50) / max(count, 1)
+    for at in range(count):
+        position = (at + rng.random()) * width
+        if len(bounds):
+            jump = 1
+            while jump:  # a galloping search
+                if pick + jump < size and bounds[pick + jump - 1] <= position:
+                    pick, jump = pick + jump, 2 * jump
+                else:
+                    jump //= 2
+        else:
+            pick = min(int(position), size - 1)
+        place = int(rng.random() * (at + 1))
+        picks[at] = picks[place]
+        picks[place] = pick
+    return picks
+
+
+@compiled
+def ends_of(rng: np.random.Generator, ends: Indices, picks: Indices, directed: bool) -> Indices:
+    """The picked edges' sources and targets. An undirected edge goes either way."""
+    picked, coins = np.empty((2, len(picks)), np.uint32), 0
+    for at in range(len(picks)):
+        if at % 32 == 0 and not directed:
+            coins = int(rng.random() * 2.0**32)
+        flip = coins >> at % 32 & 1
+        picked[0, at], picked[1, at] = ends[flip, picks[at]], ends[1 - flip, picks[at]]
+    return picked
+
+
+@compiled
+def touch(rows: Indices, weight: float, touches: NDArray[np.float32]) -> Indices:
+    """Add `weight` to each row's touches, and return the rows that had none."""
+    fresh, count = np.empty(len(rows) + 1, np.uint32), 0
+    for row in rows:
+        fresh[count] = row
+        count += touches[row] == 0
+        touches[row] += weight
+    return fresh[:count]
 
 
 def workspace(rows: int, dim: int) -> NDArray[np.float32]:
-    """Zeros for `descend`: each row is whole runs of lanes, and starts a line of the cache."""
+    """Zeros for `descend`. Rows are padded to whole SIMD vectors and aligned to cache lines."""
     width = LANES * -(-dim // LANES)
     cells = np.zeros(rows * width + LANES, np.float32)
     start = -cells.ctypes.data % LANES_BYTES // 4
@@ -72,7 +121,7 @@ def _descend(
             gains[k] = summed(products)
         for k in range(count):
             sign = one if k == 0 else -one
-            place = (sign * gains[k] + np.float32(_MAX_LOGIT)) * np.float32(_KNOTS_A_UNIT)
+            place = (sign * gains[k] + np.float32(_MAX_LOGIT)) * np.float32(_KNOTS_PER_UNIT)
             place = min(place, np.float32(_LAST_KNOT)) if place > 0 else np.float32(0)  # NaN too
             knot = np.uint32(place)
             below, above = _SIGMOID[knot], _SIGMOID[knot + np.uint32(1)]
@@ -102,7 +151,7 @@ def _to_deltas(
 ) -> None:
     """Turn each row of `before` into its change, times a factor along its side's directions.
 
-    The last factor also serves for all other directions.
+    A side is input or output vectors. The last factor applies to all other directions.
     """
     dim, last = before.shape[1], directions.shape[1] - 1
     delta = np.empty(dim, np.float32)
@@ -130,7 +179,7 @@ def warm_up() -> None:
     """Compile the loops now, for the types that training passes."""
     row, cell = np.zeros(1, np.uint32), np.zeros((1, 1), np.float32)
     rng = np.random.default_rng(0)
-    sampling.ends_of(rng, np.zeros((2, 1), np.uint32), sampling.draw(rng, 1, 1, np.ones(1)), True)
-    sampling.touch(row, 1.0, cell[0])
+    ends_of(rng, np.zeros((2, 1), np.uint32), draw(rng, 1, 1, np.ones(1)), True)
+    touch(row, 1.0, cell[0])
     descend(workspace(1, 1), row, row, row, 1, 0.0, 0.0)
     to_deltas(cell, cell, row, cell.reshape(1, 1, 1), cell)

@@ -1,4 +1,4 @@
-"""How the samples are spread over steps and tasks, and the rate at each step. All of it is pure."""
+"""Divides the samples among steps and tasks, and gives each step's learning rate. It has no I/O."""
 
 import math
 from dataclasses import dataclass
@@ -8,24 +8,24 @@ from numpy.typing import NDArray
 
 # A step moves most of a small graph's vectors through Redis, so it should not be short; but within
 # a step the tasks do not see each other's work, so it should not be long.
-_UNSEEN_SAMPLES_A_NODE = 24
+_UNSEEN_SAMPLES_PER_NODE = 24
 _MIN_SAMPLES = 100_000
 _MIN_STEPS = 32
 _GROWTH = 0.95
 # What one task holds for a step: the vectors that it pulls, and the samples' indices.
 _BATCH_BYTES = 20 << 20
-_ROWS_A_SAMPLE = 2.5
-# A graph that outgrows a batch is one whose memory matters, and rows in flight are held many times.
+_ROWS_PER_SAMPLE = 2.5
+# A large graph gets smaller batches, since memory matters and rows in transit are copied often.
 _LARGE_BATCH_BYTES = 12 << 20
 _LAST_RATE = 1e-4
 
 
 @dataclass(frozen=True)
-class Plan:
+class SamplePlan:
     """`quotas` is the number of samples that each task draws in all.
 
     Steps lengthen evenly from 1 - `growth` to 1 + `growth` times their mean. Early on, the rate is
-    high and the tasks have yet to agree on which way the vectors point, so they must meet often.
+    high and the tasks have yet to agree on which way the vectors point, so they exchange often.
     """
 
     steps: int
@@ -48,26 +48,21 @@ class Plan:
 
 
 def make_plan(
-    samples: int,
-    shares: NDArray[np.float64],
-    nodes: int,
-    *,
-    dim: int,
-    learning_rate: float,
-) -> Plan:
+    samples: int, shares: NDArray[np.float64], nodes: int, *, dim: int, learning_rate: float
+) -> SamplePlan:
     """Each task draws in proportion to its part's weight, so edges count as if they were pooled."""
     running = np.cumsum(shares)
     quotas = np.diff(np.rint(running / running[-1] * samples).astype(np.int64), prepend=0)
     sample_bytes, batch_bytes = 64.0, _BATCH_BYTES
     if 2 * nodes * dim * 4 > _BATCH_BYTES:
-        sample_bytes += _ROWS_A_SAMPLE * dim * 4
+        sample_bytes += _ROWS_PER_SAMPLE * dim * 4
         batch_bytes = _LARGE_BATCH_BYTES
     most = int(quotas.max())
     unseen = 1 - 1 / max(int(np.count_nonzero(quotas)), 2)
-    a_step = max(_UNSEEN_SAMPLES_A_NODE * nodes / unseen, _MIN_SAMPLES)
-    wanted = max(_MIN_STEPS, math.ceil(samples / a_step))
+    per_step = max(_UNSEEN_SAMPLES_PER_NODE * nodes / unseen, _MIN_SAMPLES)
+    wanted = max(_MIN_STEPS, math.ceil(samples / per_step))
     needed = math.ceil(most * sample_bytes / batch_bytes)
     steps = max(min(wanted, most), needed)
     # No step may outgrow the memory, or be left without a sample.
     growth = max(min(_GROWTH, steps / needed - 1, 1 - 2 * steps / most), 0)
-    return Plan(steps, tuple(quotas.tolist()), learning_rate, growth)
+    return SamplePlan(steps, tuple(quotas.tolist()), learning_rate, growth)

@@ -13,13 +13,13 @@ from plait.compiled import compiled
 
 Labels = NDArray[np.intp]
 
-# With fewer, loading the compiled loop takes longer than it saves.
-_MANY_ROWS = 20_000
+# With fewer rows, loading the compiled loop takes longer than it saves.
+_MIN_ROWS_TO_COMPILE = 20_000
 _SPARSE_CELLS = 1 << 21
 
 
 def strips_of(x: Any, centers: int) -> Iterator[tuple[slice, Any]]:
-    """Strips of `x`, each with its place."""
+    """Runs of rows that fit in the CPU's cache, each with its slice of `x`."""
     if not is_sparse(x):
         return ((strip, x[strip]) for strip in strips(len(x), x.shape[1] + centers))
     step = max(_SPARSE_CELLS // centers, 1)
@@ -28,28 +28,28 @@ def strips_of(x: Any, centers: int) -> Iterator[tuple[slice, Any]]:
 
 
 def assign(x: Any, centers: Floats) -> tuple[Labels, Floats]:
-    """Each point's nearest centre, the first of any that tie, and the sum of each one's points."""
-    k, halves = len(centers), squared_norms(centers) / 2
+    """Each point's nearest centre (the first, in a tie), and the sum of each centre's points."""
+    k, half_norms = len(centers), squared_norms(centers) / 2
     labels, sums = np.zeros(x.shape[0], np.intp), np.zeros(centers.shape, order="F")
-    is_compiled = not is_sparse(x) and x.flags.f_contiguous and len(x) >= _MANY_ROWS
+    is_compiled = not is_sparse(x) and x.flags.f_contiguous and len(x) >= _MIN_ROWS_TO_COMPILE
     for strip, points in strips_of(x, k):
         if is_compiled:
-            _settle(centers @ points.T, halves, x.T, strip.start, labels[strip], sums.T)
+            _assign_strip(centers @ points.T, half_norms, x.T, strip.start, labels[strip], sums.T)
         else:
-            labels[strip] = (points @ centers.T - halves).argmax(axis=1)
+            labels[strip] = (points @ centers.T - half_norms).argmax(axis=1)
             sums += sum_by_label(points, labels[strip], k)
     return labels, sums
 
 
 @compiled
-def _settle(
-    products: Floats, halves: Floats, columns: Floats, begin: int, labels: Labels, sums: Floats
+def _assign_strip(
+    products: Floats, half_norms: Floats, columns: Floats, begin: int, labels: Labels, sums: Floats
 ) -> None:
     """One strip of `assign`, with every inner loop running along the rows."""
     count = len(labels)
     best = np.full(count, -np.inf)
-    for center in range(len(halves)):
-        product, half = products[center], halves[center]
+    for center in range(len(half_norms)):
+        product, half = products[center], half_norms[center]
         for row in range(count):
             closeness, before = product[row] - half, best[row]
             labels[row] = center if closeness > before else labels[row]

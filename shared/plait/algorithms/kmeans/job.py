@@ -1,4 +1,4 @@
-"""The `kmeans` job: choose the first centres, move them until they rest, and report."""
+"""The `kmeans` job: choose the first centres, run Lloyd's iterations, and report."""
 
 from collections.abc import Iterator
 from typing import Any, Literal, Self
@@ -18,9 +18,14 @@ from plait.algorithms.common.coordinates import (
 )
 from plait.algorithms.common.fitted import Model, Outputs, Rows
 from plait.algorithms.common.reporting import account, stored_encoding
+from plait.algorithms.kmeans.clusters import (
+    DRAWN_ROWS,
+    Clusters,
+    PlusPlusStart,
+    PooledPoints,
+    SplitStart,
+)
 from plait.algorithms.kmeans.geometry import assign, distances_to_own
-from plait.algorithms.kmeans.points import Clusters, Points
-from plait.algorithms.kmeans.starts import DRAWN_ROWS, PlusPlus, Splitting
 from plait.arrays import Floats
 from plait.errors import InputError
 from plait.federation import DesignMatrix
@@ -66,16 +71,16 @@ def kmeans(task: Task, params: KmeansParams) -> dict[str, Any]:
     """Group the pooled rows into k clusters, each around its mean."""
     design = read_points(task, params)
     first, method = _given_centers(params, design), _choose_start(task, params)
-    least_move, origin = 0.0, np.zeros(design.shape[1])
+    tolerance, origin = 0.0, np.zeros(design.shape[1])
     if params.tol or design.encoding.sparse:
         with np.errstate(over="ignore", invalid="ignore"):
             moments = design.moments()
             require_finite(moments.m2 + moments.mean**2, design)
-        least_move = params.tol * float(moments.variance().mean())
+        tolerance = params.tol * float(moments.variance().mean())
         if design.encoding.sparse:
             origin = large_offsets(moments.mean, moments.variance())
-    points = Points(task, subtract(design.local, origin))
-    start = PlusPlus(task, points.x, params.k) if method in _PLUS_PLUS else Splitting(points)
+    points = PooledPoints(task, subtract(design.local, origin))
+    start = PlusPlusStart(task, points.x, params.k) if method in _PLUS_PLUS else SplitStart(points)
 
     state = task.state(centers=first - origin, iterations=0)
     for _ in task.steps():
@@ -86,7 +91,7 @@ def kmeans(task: Task, params: KmeansParams) -> dict[str, Any]:
         movement = float(np.sum((moved - state.centers) ** 2))
         state.centers, state.iterations = moved, state.iterations + 1
         task.report(movement=movement)
-        if (converged := movement <= least_move) or state.iterations == params.max_iter:
+        if (converged := movement <= tolerance) or state.iterations == params.max_iter:
             break
 
     clusters, inertia = points.fit(state.centers)
@@ -114,7 +119,7 @@ def _choose_start(task: Task, params: KmeansParams) -> str:
 
 
 def _given_centers(params: KmeansParams, design: DesignMatrix) -> Floats:
-    """The centres of `init`, or none."""
+    """Check the size of the job, and return the centres that `init` lists, if any."""
     rows, width = design.shape
     if params.k > rows:
         raise InputError(f"`k` is {params.k}, and there are only {rows:,} rows")

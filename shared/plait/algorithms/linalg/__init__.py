@@ -1,6 +1,5 @@
 """Aggregates and matrix products of the pooled table."""
 
-from plait.algorithms.linalg.job import linalg
-from plait.algorithms.linalg.params import LinalgParams
+from plait.algorithms.linalg.job import LinalgParams, linalg
 
 __all__ = ["LinalgParams", "linalg"]

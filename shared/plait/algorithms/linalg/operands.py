@@ -1,4 +1,4 @@
-"""An uploaded operand. Its form is told from its first bytes, and none of them can hold code."""
+"""Reads an uploaded operand. Its first bytes give its format, and no format can hold code."""
 
 import io
 import json

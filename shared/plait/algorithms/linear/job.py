@@ -7,10 +7,9 @@ from scipy import special
 
 from plait.algorithms.common.fitted import Model, Outputs, Rows, class_names
 from plait.algorithms.common.reporting import account, stored_encoding
-from plait.algorithms.linear.exact import fit_by_lbfgs
+from plait.algorithms.linear.losses import PooledLoss
 from plait.algorithms.linear.params import LinearParams
-from plait.algorithms.linear.problem import Problem
-from plait.algorithms.linear.sgd import fit_by_sgd
+from plait.algorithms.linear.solvers import fit_by_lbfgs, fit_by_sgd
 from plait.errors import DataError, InputError
 from plait.federation import DesignMatrix
 from plait.task import Task, algorithm
@@ -48,16 +47,16 @@ def linear(task: Task, params: LinearParams) -> dict[str, Any]:
 
     # A trial step may overflow, and the solvers look for that themselves.
     with np.errstate(over="ignore", invalid="ignore"):
-        problem = Problem(task, params, design, scores)
+        pooled = PooledLoss(task, params, design, scores)
         if params.is_sgd:
-            fit = fit_by_sgd(task, params, problem, [counts.used for counts in design.counts])
+            fit = fit_by_sgd(task, params, pooled, [counts.used for counts in design.counts])
         else:
-            fit = fit_by_lbfgs(task, params, problem)
-        mean_loss, penalty = problem.objective(fit.point)
+            fit = fit_by_lbfgs(task, params, pooled)
+        mean_loss, penalty = pooled.objective(fit.point)
     if not np.isfinite(mean_loss + penalty):
         raise InputError("the fit overflowed; set `scale`, or for sgd lower `learning_rate`")
 
-    coefficients, intercept = problem.model(fit.point)
+    coefficients, intercept = pooled.model(fit.point)
     if params.loss == "softmax":
         intercept -= intercept.mean()
     warnings = [fit.warning] if fit.warning else []

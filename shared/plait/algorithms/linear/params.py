@@ -1,16 +1,15 @@
-"""What an analyst asks of `linear`."""
+"""The parameters of `linear`."""
 
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
 from plait.algorithms.common.params import Categorical, Missing, Names, Where, check_label
-from plait.algorithms.linear.losses import LossName
 from plait.spec.strict import StrictModel
 
 
 class LinearParams(StrictModel):
-    loss: LossName = "logistic"
+    loss: Literal["logistic", "hinge", "squared", "softmax"] = "logistic"
     label: str = Field("label", description="The column or expression to predict.")
     features: Names = Field(None, description="By default all columns that have no other role.")
     weights: str | None = Field(None, description="A column or expression of row weights.")
@@ -46,7 +45,7 @@ class LinearParams(StrictModel):
         return not self.is_sgd if self.fit_intercept is None else self.fit_intercept
 
     @property
-    def most_steps(self) -> int:
+    def iteration_limit(self) -> int:
         return self.max_iter or (20 if self.is_sgd else 5_000)
 
     @property

@@ -8,8 +8,7 @@ from scipy import special
 
 from plait.algorithms.common.fitted import Model, Outputs, Rows
 from plait.algorithms.common.reporting import account, stored_encoding
-from plait.algorithms.mlp.batches import Batches
-from plait.algorithms.mlp.examples import Examples, read_examples
+from plait.algorithms.mlp.examples import Batches, TrainingSet, read_training_set
 from plait.algorithms.mlp.network import Network, count_weights, losses
 from plait.algorithms.mlp.params import MlpParams
 from plait.algorithms.mlp.training import diverged, train
@@ -38,7 +37,7 @@ def score_rows(model: Model, rows: Rows) -> Outputs:
 def mlp(task: Task, params: MlpParams) -> dict[str, Any]:
     """Train a neural network for classification or regression, with exact or compressed updates."""
     with np.errstate(over="ignore", invalid="ignore"):
-        examples = read_examples(task, params)
+        examples = read_training_set(task, params)
         network = _new_network(task, params, examples)
         own, pooled = examples.own_rows(task.rank), examples.design.shape[0]
         batches = Batches(own, pooled, params.validation, params.batch_size, task.seed)
@@ -72,7 +71,7 @@ def mlp(task: Task, params: MlpParams) -> dict[str, Any]:
     }
 
 
-def _new_network(task: Task, params: MlpParams, examples: Examples) -> Network:
+def _new_network(task: Task, params: MlpParams, examples: TrainingSet) -> Network:
     widths = [examples.design.shape[1], *params.widths, len(examples.classes) or 1]
     if (count := count_weights(widths)) > _MAX_WEIGHTS:
         raise InputError(
@@ -85,7 +84,7 @@ def _new_network(task: Task, params: MlpParams, examples: Examples) -> Network:
 
 
 def _score(
-    task: Task, examples: Examples, batches: Batches, network: Network, steps: int
+    task: Task, examples: TrainingSet, batches: Batches, network: Network, steps: int
 ) -> list[dict[str, Any]]:
     """The scores of the training rows and, if there are any, of those held out."""
     outputs = network.outputs(examples.x)

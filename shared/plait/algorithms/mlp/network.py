@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-Singles = NDArray[np.float32]
+Float32s = NDArray[np.float32]
 
 _ELEMENTS_AT_ONCE = 1 << 21
 
@@ -16,15 +16,15 @@ _ELEMENTS_AT_ONCE = 1 << 21
 class Layer(NamedTuple):
     """Views of a flat array. `weight` is inputs by outputs."""
 
-    weight: Singles
-    bias: Singles
+    weight: Float32s
+    bias: Float32s
 
 
 def count_weights(widths: Sequence[int]) -> int:
     return sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
 
 
-def _layers(flat: Singles, widths: Sequence[int]) -> Iterator[Layer]:
+def _layers(flat: Float32s, widths: Sequence[int]) -> Iterator[Layer]:
     start = 0
     for inputs, outputs in pairwise(widths):
         block = flat[start : start + (inputs + 1) * outputs].reshape(inputs + 1, outputs)
@@ -51,7 +51,7 @@ class Network:
 
     def __init__(self, widths: Sequence[int]) -> None:
         self.widths = list(widths)
-        self.weights: Singles = np.zeros(count_weights(widths), np.float32)
+        self.weights: Float32s = np.zeros(count_weights(widths), np.float32)
         self.layers = list(_layers(self.weights, widths))
 
     def randomize(self, rng: np.random.Generator) -> None:
@@ -60,11 +60,11 @@ class Network:
             layer.weight[...] *= np.float32(np.sqrt(2 / sum(layer.weight.shape)))
 
     def _activations(self, x: Any) -> list[Any]:
-        seen = [x]
+        activations = [x]
         for layer in self.layers:
-            sums = seen[-1] @ layer.weight + layer.bias
-            seen.append(sums if layer is self.layers[-1] else np.maximum(sums, 0, out=sums))
-        return seen
+            sums = activations[-1] @ layer.weight + layer.bias
+            activations.append(sums if layer is self.layers[-1] else np.maximum(sums, 0, out=sums))
+        return activations
 
     def outputs(self, x: Any) -> NDArray[np.float64]:
         found = np.empty((x.shape[0], self.widths[-1]))
@@ -73,29 +73,29 @@ class Network:
             found[start : start + rows] = self._activations(x[start : start + rows])[-1]
         return found
 
-    def gradient(self, x: Any, targets: NDArray[Any], scale: float, out: Singles) -> float:
+    def gradient(self, x: Any, targets: NDArray[Any], scale: float, out: Float32s) -> float:
         """The rows' summed loss. `out` gets `scale` times its gradient."""
         *inputs, outputs = self._activations(x)
         by_row, slopes = losses(outputs, targets)
         slopes *= np.float32(scale)
         steps = zip(self.layers, _layers(out, self.widths), inputs, strict=True)
-        for layer, change, below in reversed(list(steps)):
-            if isinstance(below, np.ndarray):
-                np.matmul(below.T, slopes, out=change.weight)
+        for layer, change, layer_input in reversed(list(steps)):
+            if isinstance(layer_input, np.ndarray):
+                np.matmul(layer_input.T, slopes, out=change.weight)
             else:
-                change.weight[...] = below.T @ slopes
+                change.weight[...] = layer_input.T @ slopes
             slopes.sum(axis=0, out=change.bias)
-            if below is not x:
-                slopes = slopes @ layer.weight.T * (below > 0)
+            if layer_input is not x:
+                slopes = slopes @ layer.weight.T * (layer_input > 0)
         return float(by_row.sum(dtype=np.float64))
 
-    def _named(self) -> Iterator[tuple[str, Singles]]:
-        """As torch names and lays out those of `Sequential(Linear, ReLU, ..., Linear)`."""
+    def _named(self) -> Iterator[tuple[str, Float32s]]:
+        """The tensors, named and shaped as in PyTorch's `Sequential(Linear, ReLU, ..., Linear)`."""
         for index, layer in enumerate(self.layers):
             yield f"{2 * index}.weight", layer.weight.T
             yield f"{2 * index}.bias", layer.bias
 
-    def tensors(self) -> dict[str, Singles]:
+    def tensors(self) -> dict[str, Float32s]:
         return {name: np.ascontiguousarray(view) for name, view in self._named()}
 
     def load(self, tensors: Mapping[str, NDArray[Any]]) -> None:

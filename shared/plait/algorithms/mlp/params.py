@@ -1,4 +1,4 @@
-"""What an analyst asks of `mlp`."""
+"""The parameters of `mlp`."""
 
 from typing import Annotated, Literal, Self
 

@@ -1,7 +1,7 @@
 """Stochastic gradient descent, in which each rank works out its own rows' share of every step.
 
-Rate and momentum are linear, so the shares add up to the step that the pooled batch would take.
-They are added by an all-reduce, or compressed and put on a tail.
+The update is linear in the gradient, so the shares add up to the step of the pooled batch. They are
+added exactly, or compressed and sent through a `Tail`.
 """
 
 from typing import Any
@@ -9,19 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from plait.algorithms.mlp.batches import Batches
-from plait.algorithms.mlp.examples import Examples
-from plait.algorithms.mlp.network import Network, Singles
+from plait.algorithms.mlp.examples import Batches, TrainingSet
+from plait.algorithms.mlp.network import Float32s, Network
 from plait.algorithms.mlp.params import MlpParams
 from plait.errors import InputError
 from plait.task import Task
 
 _FRACTION = 2e-3
 # A small network sends at least this many weights a step, which fit in one packet.
-_FEWEST_SENT = 256
-_MOST_FRACTION = 0.25
-# Ranks may meet between the task's steps, so those are made long when ranks are to run apart.
-_STEPS_BETWEEN_MEETINGS = 100
+_MIN_SENT = 256
+_MAX_FRACTION = 0.25
+# Ranks may wait for each other between the task's steps, so with staleness one step holds many.
+_STEPS_BETWEEN_SYNCS = 100
 
 
 class AllReduceExchange:
@@ -29,29 +28,29 @@ class AllReduceExchange:
         self.state: dict[str, Any] = {}
         self._data = task.data
 
-    def share(self, update: Singles, weights: Singles) -> None:
+    def share(self, update: Float32s, weights: Float32s) -> None:
         weights += self._data.sum(update, out=update)
 
-    def finish(self, weights: Singles) -> None:
+    def finish(self, weights: Float32s) -> None:
         """Nothing is outstanding."""
 
 
 class TailExchange:
     def __init__(self, task: Task, params: MlpParams, size: int) -> None:
-        # Numba comes with it, and prediction and dense training have no use for that.
+        # Imported late, since it loads Numba, which prediction and dense training do not need.
         from plait.tail import Tail, ThresholdEncoder
 
-        fraction = params.fraction or min(max(_FRACTION, _FEWEST_SENT / size), _MOST_FRACTION)
+        fraction = params.fraction or min(max(_FRACTION, _MIN_SENT / size), _MAX_FRACTION)
         self._encoder = ThresholdEncoder(size, fraction=fraction, dtype=np.float32)
         task.data.disclose("compressed updates of the weights")
         self._tail = Tail(task.group, "updates", size, staleness=params.staleness)
         self.state: dict[str, Any] = {"encoder": self._encoder, "tail": self._tail}
 
-    def share(self, update: Singles, weights: Singles) -> None:
+    def share(self, update: Float32s, weights: Float32s) -> None:
         self._tail.put(self._encoder.encode(update))
         self._tail.drain_into(weights)
 
-    def finish(self, weights: Singles) -> None:
+    def finish(self, weights: Float32s) -> None:
         self._tail.finish()
         while self._tail.wait():
             self._tail.drain_into(weights)
@@ -65,7 +64,7 @@ def diverged(task: Task, step: int) -> InputError:
 
 
 def train(
-    task: Task, params: MlpParams, examples: Examples, batches: Batches, network: Network
+    task: Task, params: MlpParams, examples: TrainingSet, batches: Batches, network: Network
 ) -> NDArray[np.float64]:
     """Train `network` in place. Returns the mean loss of the pooled rows during each epoch."""
     weights, total = network.weights, params.epochs * batches.per_epoch
@@ -82,7 +81,7 @@ def train(
         loss = network.gradient(examples.x[rows], examples.targets[rows], scale, out=update)
         if params.momentum:
             velocity[:] = np.add(update, params.momentum * velocity, out=update)
-        # Nothing that is not finite is sent, and none is left for a checkpoint to save.
+        # Stop before a value that is not finite can be sent, or saved in a checkpoint.
         if not (np.isfinite(loss) and np.isfinite(update @ update)):
             raise diverged(task, step + 1)
         exchange.share(update, weights)
@@ -92,7 +91,7 @@ def train(
         if len(rows):
             task.report(epoch=step // batches.per_epoch + 1, loss=loss / len(rows))
 
-    stride = 1 if params.staleness == 0 else _STEPS_BETWEEN_MEETINGS
+    stride = 1 if params.staleness == 0 else _STEPS_BETWEEN_SYNCS
     for block in task.steps(-(-total // stride)):
         for step in range(block * stride, min((block + 1) * stride, total)):
             take(step)

@@ -22,7 +22,7 @@ from plait.errors import DataError, InputError
 from plait.task import Task, algorithm
 
 MAX_COLUMNS = 5_000
-# Entries this close in size are tied, so that rounding, and with it the split, decides no sign.
+# Entries this close in size count as equal, so that a sign does not depend on rounding.
 _TIE = 1e-8
 
 
@@ -37,10 +37,10 @@ def project(model: Model, rows: Rows) -> Outputs:
     scores = x @ components.T - components @ mean
     if is_sparse(x):
         lengths = squared_norms(x) - 2 * (x @ mean) + mean @ mean
-        left = np.maximum(lengths - squared_norms(scores), 0)
+        unexplained = np.maximum(lengths - squared_norms(scores), 0)
     else:
-        left = squared_norms(x - mean - scores @ components)
-    return {"predictions": scores, "residuals": np.sqrt(left)}
+        unexplained = squared_norms(x - mean - scores @ components)
+    return {"predictions": scores, "residuals": np.sqrt(unexplained)}
 
 
 @algorithm("pca", params=PcaParams, predict=project)
@@ -67,8 +67,8 @@ def pca(task: Task, params: PcaParams) -> dict[str, Any]:
 
     values, vectors = linalg.eigh(covariance, subset_by_index=(width - wanted, width - 1))
     variances, total = np.maximum(values[::-1], 0), covariance.trace()
-    flat = int(np.sum(variances <= width * np.finfo(float).eps * variances[0]))
-    warnings = [f"the last {flat} component(s) explain nothing, to rounding"] if flat else []
+    zeros = int(np.sum(variances <= width * np.finfo(float).eps * variances[0]))
+    warnings = [f"the last {zeros} component(s) explain nothing, to rounding"] if zeros else []
     mean = from_encoded(moments.mean, design.encoding)
     rounding = 4 * np.finfo(float).eps * np.abs(mean) / np.array(design.encoding.scale or 1)
     if (np.sqrt(covariance.diagonal()) <= rounding).all():

@@ -1,4 +1,4 @@
-"""Runs of 16 floats as single values in compiled code, which LLVM maps to vector registers.
+"""SIMD vectors of 16 floats for compiled code. LLVM maps them to vector registers.
 
 Numba vectorises a loop over rows only behind checks that they do not overlap, and for rows as short
 as an embedding's the checks cost more than the arithmetic. Addresses are plain integers, so nothing
