@@ -55,6 +55,7 @@ class FederatedTable:
         self._source = source
         self._conditions: tuple[Expression, ...] = ()
         self._mask: Mask | None = None
+        self._has_read_edges = False
 
     @property
     def names(self) -> list[str]:
@@ -174,7 +175,9 @@ class FederatedTable:
         """This part as an edge list. It is not collective, and takes no `where`."""
         if self._conditions:
             raise UsageError("`where` does not apply to an edge list")
-        return read_edges(self._source, self.policy, weighted)
+        edges = read_edges(self._source, self.policy, weighted)
+        self._has_read_edges = True  # which checked their number
+        return edges
 
     def matrix(self, columns: str | Sequence[str] | None = None, **options: Any) -> DesignMatrix:
         """Agree on an encoding of some columns, or of a formula such as "y ~ a * b", and apply it.
@@ -241,7 +244,7 @@ class FederatedTable:
         return design
 
     def _check_rows(self) -> None:
-        if self._mask is None and not self.is_edge_list:
+        if self._mask is None and not (self.is_edge_list or self._has_read_edges):
             self.mask()
 
     def _selection(self) -> RowSelection:

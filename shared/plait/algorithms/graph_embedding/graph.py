@@ -10,7 +10,6 @@ import polars as pl
 from numpy.typing import NDArray
 
 from plait.errors import DataError
-from plait.readers.edges import number_nodes
 from plait.task import Task
 
 _MIN_NODES = 3
@@ -59,7 +58,7 @@ def agree_on_graph(task: Task, weighted: bool, directed: bool) -> Graph:
     heaviest = data.maximum(float(count > 0) if edges.weights is None else edges.weights.max())
     if not heaviest:
         raise refusal("has only edges of weight 0" if ids.len() else "is empty")
-    numbers = number_nodes(edges.nodes, ids)
+    numbers = ids.is_in(edges.nodes.implode()).arg_true().to_numpy()  # both are sorted
     ends = np.stack([numbers[edges.sources], numbers[edges.targets]])
     # In units of the heaviest edge, no sum overflows.
     weights = None if edges.weights is None else edges.weights / heaviest
