@@ -50,7 +50,7 @@ def _notes(fit: Mapping[str, Any]) -> Iterator[str]:
     yield f"Rows used: {_by_site(fit['rows_by_site'])}"
     left_out = {"dropped_by_site": "for missing values", "filtered_by_site": "by a filter"}
     for field, why in left_out.items():
-        if any(fit[field].values()):
+        if any(count != 0 for count in fit[field].values()):
             yield f"Rows left out {why}: {_by_site(fit[field])}"
     yield (
         f"Deviance: {number(fit['deviance'])} on {fit['df_resid']} degrees of freedom; "
@@ -67,9 +67,10 @@ def _notes(fit: Mapping[str, Any]) -> Iterator[str]:
     yield "; ".join(figures)
 
 
-def _by_site(counts: Mapping[str, int]) -> str:
-    each = ", ".join(f"{site} {count}" for site, count in counts.items())
-    return f"{sum(counts.values())} ({each})"
+def _by_site(counts: Mapping[str, int | None]) -> str:
+    each = ", ".join(f"{site} {'withheld' if n is None else n}" for site, n in counts.items())
+    bound = "more than " if None in counts.values() else ""
+    return f"{bound}{sum(filter(None, counts.values()))} ({each})"
 
 
 def _form(values: Sequence[float | None]) -> Callable[[float | None], str]:

@@ -55,6 +55,12 @@ def test_a_logistic_model_shows_odds_ratios_with_their_intervals(printed):
     assert text.splitlines()[2] == "Event: sex = male"
 
 
+def test_a_count_that_a_site_withholds_is_not_shown_as_zero(redis_url):
+    result = plait.testing.run(glm, {"formula": "body_mass_g ~ 1"}, FILES, redis_url=redis_url)
+    text = render("glm", result | {"filtered_by_site": {"a": None, "b": 4}})
+    assert "by a filter: more than 4 (a withheld, b 4)" in text
+
+
 def test_a_linear_classifier_shows_which_class_is_the_event(printed):
     assert "\nevent: male\n" in printed(linear, label="sex", features=["bill_depth_mm"])
 
