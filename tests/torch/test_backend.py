@@ -208,6 +208,30 @@ def test_inside_an_algorithm_a_lost_rank_comes_out_of_ddp_as_a_peer_error(redis_
     assert repr(cause) == "RuntimeError('a bug')"
 
 
+@pytest.mark.parametrize(
+    "send",
+    [
+        lambda x, group: dist.broadcast(x, group_src=0, group=group),
+        lambda x, group: dist.all_gather([x.clone() for _ in range(3)], x, group=group),
+        lambda x, group: dist.all_reduce(x, dist.ReduceOp.PRODUCT, group=group),
+    ],
+)
+def test_a_secure_group_sums_tensors_and_refuses_to_show_them(redis_url, send):
+    totals = []
+
+    def body(group):
+        with plait.torch.process_group(group) as wrapped:
+            dist.all_reduce(x := torch.ones(2), group=wrapped)
+            totals.append(x.tolist())
+            group.barrier()
+            send(x, wrapped)
+
+    outcomes = threads.outcomes_of(redis_url, 3, body, secure=True)
+
+    assert totals == [[3.0, 3.0]] * 3
+    assert ["is in secure mode" in str(outcome) for outcome in outcomes] == [True] * 3
+
+
 def train_on_uneven_inputs(rank):
     def gradients(group):
         model = DistributedDataParallel(network(width=8), process_group=group)

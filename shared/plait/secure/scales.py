@@ -106,6 +106,8 @@ class ScaleSearch:
 
     def largest(self, own: Scales, add: Add) -> Scales:
         """The largest of the ranks' scales for each entry. Very rarely, one comes out too low."""
+        if not len(own):
+            return own  # with no round, other ranks may be making another call: remember nothing
         if (guess := self._answers.get(len(own))) is not None:
             largest = _search(own, guess, True, add)
         else:
