@@ -1,8 +1,8 @@
 """All-reduce by other systems. Their requirements clash with Plait's, so each is a script that runs
 in an environment of its own, `.venv-peers`.
 
-A script takes the number of workers and a JSON map from bytes to calls, and prints a map from bytes
-to each call's seconds as its last line. All their traffic stays on loopback.
+An all-reduce script takes the number of workers and a JSON map from bytes to calls, and prints a
+map from bytes to each call's seconds as its last line. All their traffic stays on loopback.
 """
 
 import json
@@ -10,6 +10,7 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from typing import Any
 
 _FOLDER = Path(__file__).parent
 _PYTHON = _FOLDER.parents[1] / ".venv-peers" / "bin" / "python"
@@ -48,10 +49,21 @@ def seconds(name: str, workers: int, calls: dict[int, int]) -> dict[int, list[fl
         settings = [word for item in _MPI_SETTINGS.items() for word in ("--mca", *item)]
         launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", str(workers)]
         command = [*launcher, *settings, *command]
+    return {int(size): times for size, times in _run(name, command).items()}
+
+
+def secure_round(workers: int, length: int) -> dict[str, float]:
+    """SecAgg+'s `seconds`, `fixed_seconds` and largest `error`, if Flower is installed."""
+    script = str(_FOLDER / "flower_secure_round.py")
+    command = [str(_PYTHON), "-P", script, str(workers), str(length)]
+    return _run("Flower SecAgg+", command) if _is_installed("flwr") else {}
+
+
+def _run(name: str, command: list[str]) -> dict[str, Any]:
     quiet = os.environ | {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
     done = subprocess.run(
         command, env=quiet, capture_output=True, text=True, timeout=_PATIENCE_SECONDS
     )
     if done.returncode:
         raise RuntimeError(f"{name} failed:\n{done.stderr[-2000:]}")
-    return {int(size): times for size, times in json.loads(done.stdout.splitlines()[-1]).items()}
+    return json.loads(done.stdout.splitlines()[-1])
