@@ -75,8 +75,8 @@ class Likelihood:
         for strip in strips(*self.x.shape):
             x, weights = np.subtract(self.x[strip], self.center, order="F"), self.weights[strip]
             root, residual, losses, excess = self._rows(strip, None if beta is None else x @ beta)
-            movement = 0 if suspect_step is None else weights @ (x @ suspect_step) ** 2
-            scalars += np.array([weights @ losses, residual @ residual, movement])
+            moved = 0 if suspect_step is None else weights @ (x @ suspect_step) ** 2
+            scalars += np.array([weights @ losses, residual @ residual, moved])
             x *= root[:, None]
             score += residual @ x
             if use_qr:
