@@ -73,7 +73,7 @@ def _answer(job: str, files: dict[str, str], body: bytes) -> tuple[int, str]:
     if "model.json" not in files:
         return 204, ""
     # Imported here so that the coordinator itself loads neither Polars nor SciPy.
-    from plait.algorithms.common.fitted import Model, find_builtin
+    from plait.fitted import Model, find_builtin
     from plait.predict import predict
 
     def read(name: str) -> bytes:

@@ -10,6 +10,8 @@ from scipy import sparse
 
 from plait.errors import DataError, InputError
 
+__all__ = ["Block", "Floats", "Mask", "dense", "is_sparse", "strips", "to_keys"]
+
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 # A NumPy array or a SciPy CSR or CSC array. Their type stubs share too little to use a union.

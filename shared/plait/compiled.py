@@ -21,6 +21,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 
+__all__ = ["compiled"]
+
 Loop = TypeVar("Loop", bound=Callable[..., Any])
 
 

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable
 from itertools import chain
 
+__all__ = ["to_csv"]
+
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@]")
 _NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 

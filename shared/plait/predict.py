@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from plait.algorithms.common.fitted import MODEL_FILE, Model, Rows, apply, find_algorithm
 from plait.arrays import Block, rescale
 from plait.errors import DataError, InputError
 from plait.federation.design.encoding import Encoding, Unknown
+from plait.fitted import MODEL_FILE, Model, Outputs, Rows, apply, class_names, find_algorithm
 from plait.formula.expression import names_in
 from plait.readers import as_source
 from plait.readers.formats.sparse import is_feature
@@ -22,7 +22,17 @@ from plait.spec.strict import listed
 from plait.task import Algorithm
 from plait.task.results import to_plain
 
-__all__ = ["Model", "Rows", "input_columns", "load_model", "predict"]
+__all__ = [
+    "Model",
+    "Outputs",
+    "Rows",
+    "apply",
+    "class_names",
+    "find_algorithm",
+    "input_columns",
+    "load_model",
+    "predict",
+]
 
 
 def load_model(saved: str | Path | Mapping[str, bytes]) -> Model:

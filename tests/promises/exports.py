@@ -19,8 +19,13 @@ TORCH = "plait.torch"
 MODULES = [
     "plait",
     "plait.api.errors",
+    "plait.arrays",
+    "plait.compiled",
+    "plait.csv_output",
     "plait.errors",
     "plait.federation",
+    "plait.fields",
+    "plait.formula",
     "plait.parameters",
     "plait.policy",
     "plait.predict",

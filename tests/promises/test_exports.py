@@ -1,5 +1,8 @@
 """Python programs and jobs that were written against a release keep working."""
 
+import ast
+from pathlib import Path
+
 import pytest
 
 import plait
@@ -8,6 +11,19 @@ from tests.promises.exports import breaks, exports, stored
 
 def test_the_library_has_all_that_it_had():
     assert breaks(stored(with_torch=False), exports()) == []
+
+
+def test_the_built_in_algorithms_import_only_promised_names():
+    imported = {
+        f"{node.module}.{alias.name}"
+        for path in Path(plait.__file__).with_name("algorithms").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "plait"
+        for alias in node.names
+        if not node.module.startswith("plait.algorithms")
+    }
+    assert "plait.Task" in imported
+    assert imported - {line.partition("(")[0] for line in stored(with_torch=False)} == set()
 
 
 def test_a_method_or_an_argument_that_goes_is_missed(monkeypatch):

@@ -110,7 +110,7 @@ def _parse_options(text: str | None) -> "ReadOptions":
 
 
 def _fetch_artifacts(client: "Client", id: str) -> dict[str, bytes]:
-    from plait.algorithms.common.fitted import MODEL_FILE
+    from plait.fitted import MODEL_FILE
 
     handle = client.job(id)
     if (job := handle.status()).state != "succeeded":

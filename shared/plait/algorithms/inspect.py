@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from plait import Task, algorithm
 from plait.errors import InputError
-from plait.spec.maps import FederationMap
-from plait.spec.strict import StrictModel
-from plait.task import Task, algorithm
+from plait.federation import FederationMap
+from plait.fields import Params
 
 
-class InspectParams(StrictModel):
+class InspectParams(Params):
     """There are none."""
 
 

@@ -1,18 +1,24 @@
 """Tables and matrices whose parts stay at their sites."""
 
 from plait.federation.design.build import DesignMatrix
-from plait.federation.design.encoding import Encoding
+from plait.federation.design.encoding import Coded, Encoding
 from plait.federation.matrix.matrix import FederatedMatrix, bind
 from plait.federation.pooling.histograms import Histogram
 from plait.federation.pooling.levels import count_levels, level_name, lookalike_warning
 from plait.federation.pooling.moments import Moments
 from plait.federation.table import FederatedTable
+from plait.readers.limits import MAX_COLUMNS, MAX_LEVELS
+from plait.spec.maps import FederationMap
 
 __all__ = [
+    "MAX_COLUMNS",
+    "MAX_LEVELS",
+    "Coded",
     "DesignMatrix",
     "Encoding",
     "FederatedMatrix",
     "FederatedTable",
+    "FederationMap",
     "Histogram",
     "Moments",
     "bind",

@@ -6,15 +6,14 @@ import numpy as np
 from pydantic import Field
 from scipy import sparse
 
-from plait.algorithms.common.params import Categorical, Missing, Names, Where
+from plait import Task
 from plait.arrays import Floats, is_sparse
 from plait.errors import DataError, InputError
 from plait.federation import DesignMatrix, Encoding
-from plait.spec.strict import StrictModel
-from plait.task import Task
+from plait.fields import Categorical, Missing, Names, Params, Where
 
 
-class PointParams(StrictModel):
+class PointParams(Params):
     """The parameters that make a table's rows into points."""
 
     columns: Names = Field(None, description="By default all. Text gets a column for each level.")

@@ -24,7 +24,7 @@ import numpy as np
 
 from plait.algorithms.common.information import InverseFactor
 from plait.arrays import Floats
-from plait.spec.strict import listed
+from plait.fields import listed
 
 # "separated": the likelihood has no finite maximum. "no start": it is nowhere finite.
 Outcome = Literal["converged", "separated", "stuck", "exhausted", "no start"]

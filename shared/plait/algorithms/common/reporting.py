@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from plait import Task
 from plait.arrays import Mask
 from plait.errors import DataError
 from plait.federation import DesignMatrix
-from plait.task import Task
 
 
 def account(task: Task, design: DesignMatrix, warnings: list[str]) -> dict[str, Any]:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
+from plait import Task
 from plait.arrays import Floats, Mask
 from plait.csv_output import to_csv
-from plait.task import Task
 
 
 def covariance_from(root: Floats, kept: Mask) -> Floats:

@@ -10,7 +10,7 @@ import polars as pl
 from numpy.typing import NDArray
 from pydantic import Field
 
-from plait.algorithms.common.params import Where
+from plait import Task, algorithm
 from plait.algorithms.describe.figures import Cell, add_counts, add_levels, add_numbers
 from plait.algorithms.describe.withholding import (
     NOTHING,
@@ -21,10 +21,8 @@ from plait.algorithms.describe.withholding import (
     judge_levels,
 )
 from plait.errors import DataError, InputError
-from plait.federation import count_levels, level_name, lookalike_warning
-from plait.readers.limits import MAX_COLUMNS, MAX_LEVELS
-from plait.spec.strict import StrictModel
-from plait.task import Task, algorithm
+from plait.federation import MAX_COLUMNS, MAX_LEVELS, count_levels, level_name, lookalike_warning
+from plait.fields import Params, Where
 
 MAX_GROUPS = 1_000
 _BATCH_VALUES = 2 << 20
@@ -38,7 +36,7 @@ _LEVEL_FIGURES = {"counts": ["count", "missing"], "levels": ["levels"]}
 _NO_ROWS = np.empty(0, np.intp)
 
 
-class DescribeParams(StrictModel):
+class DescribeParams(Params):
     columns: list[str] | None = Field(
         default=None, min_length=1, description="By default, all but `by` that every part has."
     )

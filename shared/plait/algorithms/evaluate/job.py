@@ -5,18 +5,17 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
-from plait.algorithms.common.fitted import Model, Outputs, Rows, apply, find_algorithm
-from plait.algorithms.common.params import Where
+from plait import Task, algorithm
 from plait.algorithms.common.reporting import account, refuse_rows
 from plait.algorithms.evaluate.scores import Scorer
 from plait.arrays import Floats
 from plait.errors import InputError
 from plait.federation import DesignMatrix
-from plait.spec.strict import StrictModel
-from plait.task import Task, algorithm
+from plait.fields import Params, Where
+from plait.predict import Model, Outputs, Rows, apply, find_algorithm
 
 
-class EvaluateParams(StrictModel):
+class EvaluateParams(Params):
     model: str = Field(pattern=r"^[A-Za-z0-9]+$", description="The id of the job that fitted it.")
     weights: str | None = Field(None, description="A column or expression of row weights.")
     where: Where = None

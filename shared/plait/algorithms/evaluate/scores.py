@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from plait.algorithms.common.fitted import Outputs
+from plait import Task
 from plait.algorithms.evaluate.auc import area
 from plait.arrays import Floats
-from plait.task import Task
+from plait.predict import Outputs
 
 _MAX_CURVES = 100
 _WIDE_BOUNDS = 0.01

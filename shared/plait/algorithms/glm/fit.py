@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from plait import Task
 from plait.algorithms.common.information import (
     InverseFactor,
     factorize,
@@ -21,7 +22,6 @@ from plait.algorithms.common.newton import Derivatives, Newton
 from plait.algorithms.common.wald import covariance_from
 from plait.algorithms.glm.families import FAMILIES, LINKS, Family, LinkFunction
 from plait.arrays import Floats, strips
-from plait.task import Task
 
 _NULL_ITERATIONS = 100
 

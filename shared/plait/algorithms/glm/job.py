@@ -5,18 +5,29 @@ from typing import Any
 
 import numpy as np
 
-from plait.algorithms.common.fitted import class_names
+from plait import Task, algorithm
 from plait.algorithms.common.reporting import refuse_rows, stored_encoding
 from plait.algorithms.common.wald import wald_terms, write_terms
 from plait.algorithms.glm.diagnostics import Diagnostics
 from plait.algorithms.glm.families import FAMILIES, LINKS
 from plait.algorithms.glm.fit import GlmFit, Likelihood
 from plait.algorithms.glm.params import GlmParams
-from plait.algorithms.glm.prediction import predict_means
 from plait.errors import DataError, InputError
 from plait.federation import DesignMatrix, Encoding
-from plait.formula.evaluate import type_of
-from plait.task import Task, algorithm
+from plait.formula import expression_type
+from plait.predict import Model, Outputs, Rows, class_names
+
+
+def predict_means(model: Model, rows: Rows) -> Outputs:
+    """Each row's expected response. An aliased term counts as zero."""
+    result = model.brief_result
+    scores = rows.times(np.array([term["estimate"] or 0.0 for term in result["terms"]]))
+    scores = scores + rows.offset
+    with np.errstate(all="ignore"):
+        means = LINKS[result["link"]].mean(scores)
+    if result["family"] != "binomial":
+        return {"predictions": means}
+    return {"predictions": means, "probabilities": np.column_stack([1 - means, means])}
 
 
 @algorithm("glm", params=GlmParams, predict=predict_means)
@@ -118,7 +129,7 @@ def _event(encoding: Encoding) -> Any:
     assert encoding.label is not None
     if encoding.label.levels:
         return class_names(encoding.label.levels)[1]
-    return True if type_of(encoding.label.expression, encoding.types) == "boolean" else 1
+    return True if expression_type(encoding.label.source, encoding.types) == "boolean" else 1
 
 
 def _by_site(design: DesignMatrix, what: str) -> dict[str, int]:

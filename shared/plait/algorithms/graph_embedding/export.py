@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from plait import Task
 from plait.algorithms.graph_embedding.line import LineModel
-from plait.task import Task
 
 # Balancing hardly changes a direction whose mean square is below this.
 _FLOOR = 1e-3

@@ -9,8 +9,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from plait import Task
 from plait.errors import DataError
-from plait.task import Task
 
 _MIN_NODES = 3
 

@@ -8,16 +8,16 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from plait import Task, algorithm
 from plait.algorithms.graph_embedding.graph import agree_on_graph
 from plait.algorithms.graph_embedding.plan import make_plan
 from plait.errors import InputError
-from plait.spec.strict import StrictModel
-from plait.task import Task, algorithm
+from plait.fields import Params
 
 _HISTORY_POINTS = 20
 
 
-class GraphEmbeddingParams(StrictModel):
+class GraphEmbeddingParams(Params):
     order: Literal[1, 2, "both"] = Field(
         2,
         description="1 places neighbours close, 2 nodes with like neighbours; both joins the two.",

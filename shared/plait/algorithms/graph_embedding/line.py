@@ -9,6 +9,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from plait import Task
 from plait.algorithms.graph_embedding import kernel
 from plait.algorithms.graph_embedding.damping import (
     PARTNER_SAMPLE,
@@ -19,7 +20,6 @@ from plait.algorithms.graph_embedding.damping import (
 from plait.algorithms.graph_embedding.graph import Graph
 from plait.algorithms.graph_embedding.plan import SamplePlan
 from plait.parameters import ParameterMatrix
-from plait.task import Task
 
 _DIVERGED = 1e6
 _NEGATIVE_POWER = 0.75

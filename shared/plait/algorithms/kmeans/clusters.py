@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from plait import Task
 from plait.algorithms.common.coordinates import squared_norms
 from plait.algorithms.kmeans.geometry import (
     Labels,
@@ -21,7 +22,6 @@ from plait.algorithms.kmeans.geometry import (
     sum_by_label,
 )
 from plait.arrays import Block, Floats, dense, is_sparse
-from plait.task import Task
 
 DRAWN_ROWS = "a k-means++ start (`init: split` is another)"
 

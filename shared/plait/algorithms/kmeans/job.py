@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from plait import Task, algorithm
 from plait.algorithms.common.coordinates import (
     PointParams,
     from_encoded,
@@ -16,7 +17,6 @@ from plait.algorithms.common.coordinates import (
     subtract,
     to_encoded,
 )
-from plait.algorithms.common.fitted import Model, Outputs, Rows
 from plait.algorithms.common.reporting import account, stored_encoding
 from plait.algorithms.kmeans.clusters import (
     DRAWN_ROWS,
@@ -29,8 +29,8 @@ from plait.algorithms.kmeans.geometry import assign, distances_to_own
 from plait.arrays import Floats
 from plait.errors import InputError
 from plait.federation import DesignMatrix
-from plait.spec.strict import listed
-from plait.task import Task, algorithm
+from plait.fields import listed
+from plait.predict import Model, Outputs, Rows
 
 _PLUS_PLUS = ("k-means++", "kmeans++")
 _MAX_CELLS = 1 << 26

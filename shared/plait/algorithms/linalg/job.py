@@ -5,13 +5,12 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from plait.algorithms.common.params import Where
+from plait import Task, algorithm
 from plait.algorithms.linalg.operands import read_operand
 from plait.arrays import dense
 from plait.errors import InputError
 from plait.federation import DesignMatrix, FederatedMatrix
-from plait.spec.strict import StrictModel
-from plait.task import Task, algorithm
+from plait.fields import Params, Where
 
 AGGREGATES = ("sum", "mean", "var", "min", "max")
 _PRODUCTS = ("mmchain", "left_multiply", "right_multiply")
@@ -26,11 +25,11 @@ _USED_BY = {
 MAX_RESULT_CELLS = 10_000_000
 
 
-class Uploaded(StrictModel):
+class Uploaded(Params):
     file: str = Field(description="An uploaded .npy, SciPy sparse .npz, CSV or JSON file.")
 
 
-class LinalgParams(StrictModel):
+class LinalgParams(Params):
     op: Literal[
         "sum",
         "mean",

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from plait.algorithms.common.fitted import Model, Outputs, Rows, class_names
+from plait import Task, algorithm
 from plait.algorithms.common.reporting import account, stored_encoding
 from plait.algorithms.linear.losses import PooledLoss
 from plait.algorithms.linear.params import LinearParams
 from plait.algorithms.linear.solvers import fit_by_lbfgs, fit_by_sgd
 from plait.errors import DataError, InputError
 from plait.federation import DesignMatrix
-from plait.task import Task, algorithm
+from plait.predict import Model, Outputs, Rows, class_names
 
 _MAX_CLASSES = 1_000
 _MAX_COEFFICIENTS = 1 << 25

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from plait import Task
 from plait.algorithms.common.coordinates import large_offsets, require_finite, subtract
 from plait.algorithms.linear.params import LinearParams
 from plait.arrays import Floats, is_sparse, strips
 from plait.errors import DataError
 from plait.federation import DesignMatrix
-from plait.task import Task
 
 Loss = Callable[[Floats, Floats], tuple[Floats, Floats]]
 # Each loss's typical second derivative, to compare the penalty's with.

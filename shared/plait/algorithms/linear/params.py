@@ -4,11 +4,10 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from plait.algorithms.common.params import Categorical, Missing, Names, Where, check_label
-from plait.spec.strict import StrictModel
+from plait.fields import Categorical, Missing, Names, Params, Where, check_label
 
 
-class LinearParams(StrictModel):
+class LinearParams(Params):
     loss: Literal["logistic", "hinge", "squared", "softmax"] = "logistic"
     label: str = Field("label", description="The column or expression to predict.")
     features: Names = Field(None, description="By default all columns that have no other role.")

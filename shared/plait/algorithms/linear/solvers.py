@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from plait import Task
 from plait.algorithms.linear.lbfgs import Lbfgs
 from plait.algorithms.linear.losses import PooledLoss, hinge
 from plait.algorithms.linear.params import LinearParams
 from plait.arrays import Floats
 from plait.errors import InputError, PolicyError
-from plait.task import Task
 
 _SMOOTHINGS = (1.0, 0.1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
 # A stage also ends when so many passes gain far less than the error that smoothing causes.

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from plait.algorithms.common.fitted import class_names
+from plait import Task
 from plait.algorithms.mlp.params import MlpParams
 from plait.arrays import is_sparse
 from plait.errors import DataError, InputError
-from plait.federation import DesignMatrix
-from plait.federation.design.encoding import Coded
-from plait.task import Task
+from plait.federation import Coded, DesignMatrix
+from plait.predict import class_names
 
 _MAX_GUESSED_CLASSES = 32
 _MAX_CLASSES = 10_000

@@ -6,14 +6,14 @@ import numpy as np
 import safetensors.numpy
 from scipy import special
 
-from plait.algorithms.common.fitted import Model, Outputs, Rows
+from plait import Task, algorithm
 from plait.algorithms.common.reporting import account, stored_encoding
 from plait.algorithms.mlp.examples import Batches, TrainingSet, read_training_set
 from plait.algorithms.mlp.network import Network, count_weights, losses
 from plait.algorithms.mlp.params import MlpParams
 from plait.algorithms.mlp.training import diverged, train
 from plait.errors import InputError
-from plait.task import Task, algorithm
+from plait.predict import Model, Outputs, Rows
 
 WEIGHTS_FILE = "model.safetensors"
 _MAX_WEIGHTS = 1 << 27

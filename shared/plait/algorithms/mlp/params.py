@@ -4,13 +4,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from plait.algorithms.common.params import Categorical, Missing, Names, Where, check_label
-from plait.spec.strict import StrictModel
+from plait.fields import Categorical, Missing, Names, Params, Where, check_label
 
 Width = Annotated[int, Field(ge=1)]
 
 
-class MlpParams(StrictModel):
+class MlpParams(Params):
     label: str = Field("label", description="The column or expression to predict.")
     features: Names = Field(None, description="By default all columns but the label.")
     objective: Literal["auto", "classification", "regression"] = Field(

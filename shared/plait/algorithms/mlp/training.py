@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from plait import Task
 from plait.algorithms.mlp.examples import Batches, TrainingSet
 from plait.algorithms.mlp.network import Float32s, Network
 from plait.algorithms.mlp.params import MlpParams
 from plait.errors import InputError
-from plait.task import Task
 
 _FRACTION = 2e-3
 # A small network sends at least this many weights a step, which fit in one packet.

@@ -6,6 +6,7 @@ import numpy as np
 from pydantic import Field
 from scipy import linalg
 
+from plait import Task, algorithm
 from plait.algorithms.common.coordinates import (
     PointParams,
     from_encoded,
@@ -15,11 +16,10 @@ from plait.algorithms.common.coordinates import (
     squared_norms,
     to_encoded,
 )
-from plait.algorithms.common.fitted import Model, Outputs, Rows
 from plait.algorithms.common.reporting import account, stored_encoding
 from plait.arrays import Floats, is_sparse
 from plait.errors import DataError, InputError
-from plait.task import Task, algorithm
+from plait.predict import Model, Outputs, Rows
 
 MAX_COLUMNS = 5_000
 # Entries this close in size count as equal, so that a sign does not depend on rounding.
