@@ -71,7 +71,9 @@ def _description(result: Mapping[str, Any]) -> Iterator[str]:
     for group, columns in result["groups"].items():
         yield plain(f"{result['by']} = {group}, rows: {number(result['rows_by_group'][group])}")
         yield from _summaries(columns)
-    rules = sorted({(entry["site"], entry["rule"]) for entry in result["suppressed"]})
+    rules = sorted(
+        {(entry["site"] or "all sites", entry["rule"]) for entry in result["suppressed"]}
+    )
     yield "\n".join(plain(f"Withheld as NA by {site}, under {rule}") for site, rule in rules)
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy import sparse
+from scipy import linalg, sparse
 
 from plait.errors import DataError, InputError
 
-__all__ = ["Block", "Floats", "Mask", "dense", "is_sparse", "strips", "to_keys"]
+__all__ = ["Block", "Floats", "Mask", "dense", "is_sparse", "strips", "to_keys", "triangular"]
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -62,6 +62,13 @@ def strips(rows: int, columns: int) -> Iterator[slice]:
     """Runs of rows that are small enough to work on in cache, and long enough to repay a call."""
     step = max(_STRIP_CELLS // max(columns, 1), min(2 * columns, 1024), 1)
     return (slice(begin, min(begin + step, rows)) for begin in range(0, rows, step))
+
+
+def triangular(matrix: Floats) -> Floats:
+    """The R of a QR factorisation, with no more rows than columns."""
+    if not matrix.size:
+        return matrix[: matrix.shape[1]]
+    return np.asarray(linalg.qr(matrix, mode="raw", check_finite=False)[1], dtype=np.float64)
 
 
 def to_keys(values: Floats) -> NDArray[np.uint64]:

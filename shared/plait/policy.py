@@ -19,7 +19,7 @@ __all__ = ["GUARDED", "OPEN", "Policy", "load_policy"]
 
 
 class Policy(BaseModel):
-    """The rules of one site. The defaults are those of `guarded`."""
+    """The rules of one site. The defaults are those of `guarded`, apart from `counts`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -31,10 +31,20 @@ class Policy(BaseModel):
     max_parameters_per_row: float | None = Field(default=1 / 3, gt=0)
     max_levels: int | None = Field(default=50, ge=1)
     row_level: bool = False
+    counts: Literal["pooled", "per_site"] = "per_site"
+    unit: str | None = Field(default=None, min_length=1)
+    identifiers: tuple[str, ...] = ()
+    require_secure: bool = False
+    min_sites: int = Field(default=3, ge=3)
 
     def allows_column(self, name: str) -> bool:
-        """Whether a column may be read. Letter case does not count, as between sites."""
-        return self.columns is None or name.casefold() in map(str.casefold, self.columns)
+        """Whether a job may use a column's values. Letter case does not count, as between sites."""
+        is_listed = self.columns is None or name.casefold() in map(str.casefold, self.columns)
+        return is_listed and not self.is_identifier(name)
+
+    def is_identifier(self, name: str) -> bool:
+        """Whether a column only serves to group or match rows. The `unit` is such a column."""
+        return name.casefold() in map(str.casefold, filter(None, (self.unit, *self.identifiers)))
 
     def allows_rows(self, rows: int) -> bool:
         """Whether figures over this many rows may leave."""
@@ -66,9 +76,12 @@ class Policy(BaseModel):
 
     def check_columns(self, site: str, names: Iterable[str]) -> None:
         """Refuse a column that may not be read."""
-        if self.columns is None:
+        if self.columns is None and not self._has_identifiers:
             return
         for name in names:
+            if self.is_identifier(name):
+                reason = f"{name!r} identifies people, so it can only group or match rows"
+                _refuse(site, "identifiers", reason)
             if not self.allows_column(name):
                 _refuse(site, "columns", f"{name!r} is not among the allowed columns")
 
@@ -76,37 +89,73 @@ class Policy(BaseModel):
         """Refuse a job's own names for columns, which could give any column an allowed name."""
         if self.columns is not None:
             _refuse(site, "columns", "only some columns are allowed, so a job cannot set `names`")
+        if self._has_identifiers:
+            _refuse(
+                site, "identifiers", "some columns identify people, so a job cannot set `names`"
+            )
 
-    def check_rows(self, site: str, rows: int) -> None:
-        """Refuse a part with too few rows in use. An empty part discloses nothing, and passes."""
+    def refuse_without_unit(self, site: str, where: str) -> NoReturn:
+        """Refuse a part in which people cannot be counted."""
+        _refuse(site, "unit", f"{where} has no column {self.unit!r}, by which people are counted")
+
+    def check_rows(self, site: str, rows: int, *, pooled: bool = False) -> None:
+        """Refuse too few rows in use. An empty part discloses nothing, and passes."""
         if not self.allows_rows(rows):
-            _refuse(site, "min_rows", f"a part has fewer than {self.min_rows} rows in use")
+            holder = "all parts together have" if pooled else "a part has"
+            _refuse(site, "min_rows", f"{holder} fewer than {self.min_rows} {self._rows} in use")
 
-    def check_levels(self, site: str, column: str, counts: Iterable[int]) -> None:
+    def check_levels(
+        self, site: str, column: str, counts: Iterable[int], *, pooled: bool = False
+    ) -> None:
         """Refuse a column with a rare level. Call it before any level's name leaves."""
         if not all(map(self.allows_count, counts)):
-            reason = f"a level of {column!r} has fewer than {self.min_level_count} rows in a part"
+            way_out = f"lump({column}, min=N) merges the levels that have fewer than N rows"
+            if ":" in column:
+                way_out = "leave the interaction out, or merge its factors' levels with lump()"
+            reason = f"a level of {column!r} has {self._too_few(pooled)}; {way_out}"
             _refuse(site, "min_level_count", reason)
 
-    def refuse_singling_out(self, site: str, what: str) -> NoReturn:
+    def refuse_singling_out(self, site: str, what: str, *, pooled: bool = False) -> NoReturn:
         """Refuse `what`, which is no level but sets as few rows apart as a rare one would."""
-        reason = f"{what} singles out fewer than {self.min_level_count} rows of a part"
+        reason = f"{what} singles out {self._too_few(pooled)}; leave it out, or make it coarser"
         _refuse(site, "min_level_count", reason)
 
-    def check_parameters(self, site: str, parameters: int, rows: int) -> None:
-        """Refuse a model so large that its sums would give away the part's rows."""
+    def check_parameters(
+        self, site: str, parameters: int, rows: int, *, pooled: bool = False
+    ) -> None:
+        """Refuse a model so large that its sums would give away the rows."""
         limit = self.max_parameters_per_row
         if limit is not None and rows > 0 and parameters / rows > limit:
-            reason = f"{parameters} parameters are more than {limit:.3g} for each row of a part"
-            _refuse(site, "max_parameters_per_row", reason)
+            each = (
+                f"each {'person' if self.unit else 'row'} of {'all parts' if pooled else 'a part'}"
+            )
+            reason = f"{parameters} parameters are more than {limit:.3g} for {each}"
+            _refuse(site, "max_parameters_per_row", f"{reason}; use fewer terms, or lump() levels")
+
+    def check_plain_sums(self, site: str, reason: str) -> None:
+        """Refuse a job whose sums cannot be secure, for this `reason`."""
+        if self.require_secure:
+            _refuse(site, "require_secure", f"sums must be secure, but {reason}")
 
     def check_row_level(self, site: str, what: str) -> None:
         """Refuse `what`, which shows values of single rows, unless those may leave."""
         if not self.row_level:
             _refuse(site, "row_level", f"{what} would disclose values of single rows")
 
+    @property
+    def _has_identifiers(self) -> bool:
+        return bool(self.unit or self.identifiers)
 
-GUARDED = Policy()
+    @property
+    def _rows(self) -> str:
+        return "people" if self.unit else "rows"
+
+    def _too_few(self, pooled: bool) -> str:
+        place = "all parts together" if pooled else "a part"
+        return f"fewer than {self.min_level_count} {self._rows} in {place}"
+
+
+GUARDED = Policy(counts="pooled")
 OPEN = Policy(
     algorithms="all",
     min_rows=0,
@@ -142,7 +191,8 @@ def load_policy(name: str | Path) -> Policy:
     if blank := [rule for rule in ("files", "columns") if rules.get(rule, []) is None]:
         raise InputError(f"policy file {name}: `{blank[0]}` has no value; list some, or drop it")
     try:
-        return Policy.model_validate(_NAMED[base].model_dump() | rules)
+        # A site that wrote its rules for its own counts has not agreed to pooled ones.
+        return Policy.model_validate(_NAMED[base].model_dump(exclude={"counts"}) | rules)
     except ValidationError as error:
         faults = "; ".join(f"{fault['loc'][0]}: {fault['msg']}" for fault in error.errors())
         raise InputError(f"policy file {name}: {faults}") from None

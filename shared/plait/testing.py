@@ -22,8 +22,8 @@ from plait.errors import InputError, PeerError, UsageError
 from plait.federation import FederatedTable
 from plait.policy import OPEN, Policy
 from plait.readers import as_source
-from plait.spec.part import Axis
-from plait.task import Algorithm, run_task
+from plait.spec.part import Axis, Sums
+from plait.task import Algorithm, member_of, run_task
 from plait.transport.server import LocalRedis
 
 __all__ = ["Result", "run"]
@@ -36,6 +36,8 @@ class Result(dict[str, Any]):
     artifacts: dict[str, bytes]
     records: dict[tuple[str, str], Mapping[str, Any]]
     metrics: dict[str, float]
+    sums: str
+    revealed: list[str]
 
 
 class _PlannedFailure(BaseException):
@@ -52,6 +54,8 @@ class _Job:
     artifacts: dict[str, bytes] = field(default_factory=dict)
     records: dict[tuple[str, str], Mapping[str, Any]] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
+    sums: str = "plain"
+    revealed: list[str] = field(default_factory=list)
 
 
 @contextmanager
@@ -69,6 +73,10 @@ class _MemoryHost:
     def report(self, step: int, metrics: Mapping[str, float]) -> None:
         if self.rank == 0:
             self.job.metrics.update(metrics)
+
+    def report_sums(self, sums: str) -> None:
+        if self.rank == 0:
+            self.job.sums = sums
 
     def record(self, kind: str, name: str, document: Mapping[str, Any]) -> None:
         self.job.records[kind, name] = document
@@ -116,7 +124,8 @@ def run(
     seed: int = 0,
     read: Mapping[str, Any] | None = None,
     axis: Axis = "rows",
-    policy: Policy = OPEN,
+    policy: Policy | Sequence[Policy] = OPEN,
+    sums: Sums = "auto",
     inputs: Mapping[str, bytes] | None = None,
     fail_at: int | None = None,
     redis_url: str | None = None,
@@ -125,7 +134,8 @@ def run(
 
     A part is a path, a data frame, a dict of columns or an array. `inputs` holds uploaded files by
     name, and other jobs' artifacts as "JOB/NAME". With `fail_at`, every rank dies after that many
-    steps and the job resumes. The first cause of a failure is raised as it is.
+    steps and the job resumes. `policy` is that of all sites, or a list with one for each part.
+    The first cause of a failure is raised as it is.
     """
     if (parts is None) == (tasks is None) or not (size := tasks or len(parts or ())):
         raise UsageError("give either some `parts` or a number of `tasks`")
@@ -137,16 +147,23 @@ def run(
     url, job = redis_url or _private_redis(), _Job(size, inputs or {}, fail_at)
 
     def run_rank(name: str, rank: int) -> tuple[bytes | None, int]:
-        with join(url, name, rank=rank, size=size) as group:
-            source = None if parts is None else as_source(parts[rank], read, names[rank])
+        site, own = names[rank], policy if isinstance(policy, Policy) else policy[rank]
+        source = None if parts is None else as_source(parts[rank], read, site)
+        member = member_of(site, own, source, sums, {"algorithm": algorithm.name})
+        with join(url, name, rank=rank, size=size, member=member) as group:
+            data = None if source is None else FederatedTable(group, source, own, axis)
+            if data is not None and rank == 0:
+                job.revealed = data.gate.revealed
             document = run_task(
                 algorithm,
                 params or {},
                 group=group,
                 host=_MemoryHost(job, rank),
-                data=None if source is None else FederatedTable(group, source, policy, axis),
+                data=data,
                 seed=seed,
                 checkpoint_seconds=float("inf") if job.fail_at is None else 0,
+                policy=own,
+                sums=sums,
             )
             return document, group.bytes_sent
 
@@ -169,4 +186,5 @@ def run(
     result = Result(json.loads(document := outcomes[0][0] or b""))
     result.document, result.artifacts, result.records = document, job.artifacts, job.records
     result.metrics = job.metrics | {"bytes_sent": sum(sent for _, sent in outcomes)}
+    result.sums, result.revealed = job.sums, job.revealed
     return result

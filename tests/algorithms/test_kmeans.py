@@ -10,6 +10,7 @@ from plait.algorithms.kmeans import kmeans
 from plait.algorithms.kmeans.clusters import withheld_rows
 from plait.collective import Group
 from plait.errors import InputError, PolicyError
+from plait.federation import People
 from plait.policy import GUARDED
 from plait.predict import load_model, predict
 from plait.testing import run
@@ -158,7 +159,7 @@ def test_a_guarded_outlier_is_not_sent_nor_left_over_by_subtraction(init, monkey
 @given(st.lists(st.integers(0, 4), min_size=5, max_size=30), st.integers(2, 5))
 def test_no_group_of_rows_shown_or_withheld_is_too_small(labels, fewest):
     labels = np.array(labels)
-    hidden = withheld_rows(labels, fewest)
+    hidden = withheld_rows(labels, fewest, People(), np.bincount(labels), 1)
     sizes = [len(set(hidden)), *np.bincount(np.delete(labels, hidden))]
     assert all(size == 0 or size >= fewest for size in sizes)
     assert bool(len(hidden)) == any(0 < size < fewest for size in np.bincount(labels))

@@ -1,4 +1,5 @@
 from collections import Counter
+from contextlib import nullcontext
 
 import numpy as np
 import polars as pl
@@ -10,8 +11,9 @@ from scipy import sparse
 
 from plait import arrays
 from plait.errors import PolicyError
-from plait.federation.design.disclosure import has_rare_exceptions, leverages
-from plait.policy import GUARDED
+from plait.federation.design.disclosure import _check_exceptions, leverages
+from plait.federation.pooling.gate import Gate
+from plait.policy import GUARDED, Policy
 from tests.support.splits import on_tables
 
 RNG = np.random.default_rng(5)
@@ -80,7 +82,9 @@ def test_a_stored_encoding_is_held_to_the_same_rules(redis_url):
 @given(st.lists(st.sampled_from([0.0, 0.0, 0.0, 1.0, 2.5]), max_size=14), st.integers(0, 5))
 def test_exceptions_are_counted_from_the_commonest_value(values, fewest):
     exceptions = len(values) - max(Counter(values).values(), default=0)
-    assert has_rare_exceptions(np.array(values), fewest) == (0 < exceptions < fewest)
+    gate = Gate(None, "a", Policy(min_level_count=fewest))
+    with pytest.raises(PolicyError) if 0 < exceptions < fewest else nullcontext():
+        _check_exceptions(gate, [("x", lambda: np.array(values))])
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])

@@ -53,17 +53,18 @@ MADE_BY_USERS = {
 }
 # Members without an underscore that only Plait's other modules are meant to use.
 INTERNAL = {
-    "Algorithm": "discloses function parse predict schema summary",
-    "Coded": "encode expression",
-    "Columns": "batches frame holds sparse",
+    "Algorithm": "discloses function parse predict schema secure summary",
+    "Coded": "encode expression lumps",
+    "Columns": "batches date_warnings frame holders holds holds_dates keys people readings sparse",
     "FederatedTable": "gate",
     "Encoding": "build offsets sparse_columns sparse_fill terms types widths",
     "FederationMap": "along intervals is_split of split",
-    "Group": "channels meet",
+    "Group": "channels check_plain_send deal enter_secure_mode gather_data has_keys meet members "
+    "on_plain_send secure_any secure_sum shared_key",
     "PartitionKey": "span to_json",
     "Piece": "interval length with_interval",
     "Policy": "allows_column check_columns check_files check_renaming check_row_level "
-    "refuse_singling_out",
+    "check_plain_sums refuse_singling_out refuse_without_unit",
     "Result": "records",
     "Update": "data dense form from_form sum width",
 }
@@ -104,7 +105,11 @@ def members(exported):
             continue
         member = getattr(exported, name, None)
         is_unbound = inspect.isfunction(inspect.getattr_static(exported, name, None))
-        call = _arguments(member, int(is_unbound)) if inspect.isroutine(member) else ""
+        call = (
+            _arguments(member, int(is_unbound))
+            if inspect.isroutine(member) and callable(member)
+            else ""
+        )
         yield f"{exported.__name__}.{name}{call}"
 
 

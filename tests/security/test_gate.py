@@ -139,7 +139,7 @@ def said(monkeypatch):
 
         return call
 
-    for name in ("all_reduce", "meet", "broadcast", "scatter"):
+    for name in ("all_reduce", "secure_sum", "secure_any", "meet", "deal"):
         monkeypatch.setattr(Group, name, recorded(getattr(Group, name)))
     return values
 

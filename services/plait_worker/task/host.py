@@ -12,7 +12,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import IO, Any
+from typing import IO, Any, Literal
 from urllib.parse import quote
 
 from pydantic import RootModel
@@ -55,6 +55,9 @@ class WorkerHost:
 
     def report(self, step: int, metrics: Mapping[str, float]) -> None:
         self._reporter.report(step, metrics)
+
+    def report_sums(self, sums: Literal["secure", "plain"]) -> None:
+        self._reporter.sums = sums
 
     def is_stopping(self) -> bool:
         return self.stopping

@@ -17,7 +17,7 @@ from plait.federation import FederatedTable
 from plait.policy import OPEN, Policy
 from plait.readers import FileSource, Source, source_of_part
 from plait.readers.paths import is_out_of_memory, out_of_memory
-from plait.task import Algorithm, run_task
+from plait.task import Algorithm, member_of, run_task
 from plait_worker.messages import TaskSetup
 from plait_worker.task import environment
 from plait_worker.task.host import WorkerHost
@@ -87,9 +87,11 @@ def _compute(setup: TaskSetup, algorithms: Mapping[str, Algorithm], reporter: Re
     )
     host.start(start)
 
+    told = work.model_dump(include={"algorithm", "params", "seed", "axis", "size"})
+    member = member_of(setup.site, policy, source, "auto", told | {"version": algorithm.version})
     # No timeout: the coordinator tells a lost rank from a slow one, by lease and stall limit.
     with join(
-        work.redis_url, job, rank=rank, size=work.size, timeout=None, attempt=attempt
+        work.redis_url, job, rank=rank, size=work.size, timeout=None, attempt=attempt, member=member
     ) as group:
         reporter.group = group
         if source is not None:
@@ -102,6 +104,8 @@ def _compute(setup: TaskSetup, algorithms: Mapping[str, Algorithm], reporter: Re
             data=FederatedTable(group, source, policy, work.axis) if source else None,
             seed=work.seed,
             checkpoint_seconds=work.checkpoint_seconds,
+            policy=policy,
+            sums="auto",
         )
     if result is not None:
         host.write_result(result)

@@ -12,9 +12,10 @@ class InspectParams(Params):
     """There are none."""
 
 
-@algorithm("inspect", params=InspectParams)
+@algorithm("inspect", params=InspectParams, secure=True)
 def inspect(task: Task, params: InspectParams) -> dict[str, Any]:
     """Show a dataset's columns and types, its federation map and how its files were read."""
+    task.data.judge_per_site()  # The result gives each part's size.
     if task.data.any(task.data.is_edge_list):
         return _edge_list(task)
     columns = task.data.columns

@@ -6,6 +6,7 @@ from plait.federation.matrix.matrix import FederatedMatrix, bind
 from plait.federation.pooling.histograms import Histogram
 from plait.federation.pooling.levels import count_levels, level_name, lookalike_warning
 from plait.federation.pooling.moments import Moments
+from plait.federation.pooling.people import People
 from plait.federation.table import FederatedTable
 from plait.readers.limits import MAX_COLUMNS, MAX_LEVELS
 from plait.spec.maps import FederationMap
@@ -21,6 +22,7 @@ __all__ = [
     "FederationMap",
     "Histogram",
     "Moments",
+    "People",
     "bind",
     "count_levels",
     "level_name",

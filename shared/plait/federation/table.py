@@ -29,6 +29,8 @@ from plait.federation.design.request import (
 from plait.federation.design.rows import RowSelection
 from plait.federation.pooling.gate import Gate
 from plait.federation.pooling.histograms import Histogram, histograms
+from plait.federation.pooling.people import People
+from plait.federation.pooling.pooled_bins import Quantile, bounded_quantiles
 from plait.federation.pooling.quantiles import quantiles
 from plait.federation.schema.columns import Columns
 from plait.federation.schema.row_keys import compare_keys
@@ -55,7 +57,6 @@ class FederatedTable:
         self._source = source
         self._conditions: tuple[Expression, ...] = ()
         self._mask: Mask | None = None
-        self._has_read_edges = False
 
     @property
     def names(self) -> list[str]:
@@ -84,6 +85,21 @@ class FederatedTable:
     def warnings(self) -> list[str]:
         """Doubts about the data that have come up so far, for the result to pass on."""
         return list(self.gate.warnings)
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether the policies judge pooled counts. It ends if too few sites have rows in use."""
+        return self.gate.is_pooled
+
+    @property
+    def limits(self) -> Policy:
+        """The limits by which to withhold: this site's, or if `is_pooled` the sites' strictest."""
+        return self.gate.limits
+
+    @property
+    def people(self) -> People:
+        """Counts the people among the rows of the latest `matrix`, `encode` or `mask`."""
+        return self.gate.people
 
     def where(self, condition: str | None) -> "FederatedTable":
         """The rows of which `condition` is true, and not false or unknown. None keeps them all."""
@@ -126,9 +142,23 @@ class FederatedTable:
         """The element-wise maximum over all parts. The policy must allow values of single rows."""
         return self.gate.maximum(x)
 
+    def factor(self, r: Floats) -> Floats:
+        """The R of a QR factorisation of all parts' rows, from that of this part's."""
+        return self.gate.factor(r)
+
+    def tally(self, columns: Sequence[Mapping[Any, int]], *, named: bool) -> list[dict[Any, int]]:
+        """If `is_pooled`, pool levels and refuse none. Unnamed ones become opaque tuples."""
+        return self.gate.tally(columns, named=named)
+
     def quantiles(self, columns: Sequence[Floats], probabilities: Sequence[float]) -> Floats:
-        """Exact pooled quantiles, a row for each of `columns`. The policy must allow those too."""
+        """Exact pooled quantiles, a row for each of `columns`. They show single rows."""
         return quantiles(self.gate, columns, probabilities)
+
+    def bounded_quantiles(
+        self, columns: Sequence[Floats], probabilities: Sequence[float]
+    ) -> list[list[Quantile]]:
+        """If `is_pooled`, each column's quantiles as (estimate, low, high). They show no row."""
+        return bounded_quantiles(self.gate, columns, probabilities)
 
     def histograms(self, what: str, values: Floats, weights: Floats) -> list[Histogram]:
         """Histograms that together cover all parts' sorted `values`, as the policy allows."""
@@ -149,9 +179,13 @@ class FederatedTable:
         """Refuse, once for many sums, if they cover too few `rows` for so many `parameters`."""
         self.gate.check_size(rows, parameters)
 
-    def check_counts(self, name: str, counts: ArrayLike) -> None:
-        """Refuse sums by the levels of `name`, whose `counts` here are given, if one is rare."""
-        self.gate.check_counts(name, counts)
+    def check_counts(self, columns: Mapping[str, ArrayLike]) -> None:
+        """Refuse sums by levels if one is rare. Give each column's counts of `people` here."""
+        self.gate.check_counts(columns)
+
+    def judge_per_site(self) -> None:
+        """Call this before computing anything for one site, as that is the site's own sum."""
+        self.gate.is_pooled = False
 
     def warn(self, text: str) -> None:
         """Add to `warnings`. It sends nothing."""
@@ -163,6 +197,7 @@ class FederatedTable:
             selection = self._selection()
             selection.load([], self._conditions)
             selection.settle("keep", (), None)
+            self.gate.admit("whether enough rows are in use", int(selection.kept.sum()), None)
             self._mask = selection.kept
         return self._mask.copy()
 
@@ -176,7 +211,7 @@ class FederatedTable:
         if self._conditions:
             raise UsageError("`where` does not apply to an edge list")
         edges = read_edges(self._source, self.policy, weighted)
-        self._has_read_edges = True  # which checked their number
+        self.gate.has_rows_in_use = True  # Reading them has checked their number.
         return edges
 
     def matrix(self, columns: str | Sequence[str] | None = None, **options: Any) -> DesignMatrix:
@@ -244,7 +279,7 @@ class FederatedTable:
         return design
 
     def _check_rows(self) -> None:
-        if self._mask is None and not (self.is_edge_list or self._has_read_edges):
+        if not (self.gate.has_rows_in_use or self.is_edge_list):
             self.mask()
 
     def _selection(self) -> RowSelection:

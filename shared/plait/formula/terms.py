@@ -22,14 +22,16 @@ from plait.formula.expression import (
 )
 
 MAX_TERMS = 5_000
-_FACTOR_FUNCTIONS = ("C", "factor", "as.factor")
+_FACTOR_FUNCTIONS = ("C", "factor", "as.factor", "lump")
+_LUMP_MIN = 10
 
 
 @dataclass(frozen=True)
 class Variable:
     """A column or an expression in a formula, written as `source` and shown as `label`.
 
-    Variables compare by `identity`, which uses the table's own names, so `Age` equals `age`.
+    Variables compare by `identity`, which uses the table's own names, so `Age` equals `age`. A
+    factor's levels with fewer pooled rows than `lump_min` are merged.
     """
 
     identity: Expression
@@ -38,6 +40,7 @@ class Variable:
     label: str = field(compare=False)
     factor: bool = False
     reference: float | str | bool | None = None
+    lump_min: int = 0
 
     @property
     def is_computed(self) -> bool:
@@ -72,6 +75,16 @@ def parse_formula(
     table's spelling of a name.
     """
     return _Parser(source, columns, resolve).formula()
+
+
+def parse_lumped(source: str, resolve: Callable[[str], str] = str) -> Variable | None:
+    """The factor in an entry of a list of features, if that is a call such as `lump(x, min=10)`."""
+    if not source.lstrip().startswith("lump("):
+        return None
+    parser = _Parser(source, (), resolve)
+    factor = parser.factor()
+    parser.tokens.expect("")
+    return factor
 
 
 def full_codings(formula: Formula, factors: Collection[Variable]) -> list[tuple[bool, ...]]:
@@ -241,11 +254,25 @@ class _Parser:
         return _variable(read_expression(self.tokens), self.tokens.since(first), self.resolve)
 
     def factor(self) -> Variable:
-        inner, reference = self.argument(), None
-        if self.tokens.accept(","):
-            if not self.tokens.accept("ref", "reference"):
-                raise self.tokens.unexpected("ref=LEVEL")
+        """`C(x, ref=LEVEL)`, `lump(x, min=10, ref=LEVEL)`, or the second within the first."""
+        is_lumped = self.at_call("lump")
+        if not is_lumped and (self.tokens.peek(2).text, self.tokens.peek(3).text) == ("lump", "("):
+            self.tokens.take()
+            self.tokens.expect("(")
+            found = self.factor()
+        else:
+            found = replace(self.argument(), factor=True, lump_min=_LUMP_MIN * is_lumped)
+        while self.tokens.accept(","):
+            option = self.tokens.accept("ref", "reference", *["min"] * is_lumped)
+            if not option:
+                raise self.tokens.unexpected("min=ROWS or " * is_lumped + "ref=LEVEL")
             self.tokens.expect("=")
-            reference = read_constant(self.tokens).value
+            value = read_constant(self.tokens).value
+            if option != "min":
+                found = replace(found, reference=value)
+            elif type(value) is float and value >= 1 and value.is_integer():
+                found = replace(found, lump_min=int(value))
+            else:
+                raise self.tokens.error("`min` must be a whole number of rows, such as 10")
         self.tokens.expect(")")
-        return replace(inner, factor=True, reference=reference)
+        return found

@@ -8,6 +8,7 @@ from plait.spec.read import ReadOptions
 from plait.spec.strict import StrictModel
 
 Axis = Literal["rows", "columns"]
+Sums = Literal["auto", "secure", "plain"]
 
 
 class Part(StrictModel):

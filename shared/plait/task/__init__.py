@@ -2,7 +2,7 @@
 
 from plait.task.host import Host
 from plait.task.registry import Algorithm, algorithm, load_algorithms
-from plait.task.run import run_task
+from plait.task.run import member_of, run_task
 from plait.task.state import State
 from plait.task.task import HandOver, Task
 
@@ -14,5 +14,6 @@ __all__ = [
     "Task",
     "algorithm",
     "load_algorithms",
+    "member_of",
     "run_task",
 ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import IO, Any, Protocol
+from typing import IO, Any, Literal, Protocol
 
 
 class Host(Protocol):
@@ -10,6 +10,9 @@ class Host(Protocol):
 
     def report(self, step: int, metrics: Mapping[str, float]) -> None:
         """Note that `step` steps are done. It is called at every step, so it must not block."""
+
+    def report_sums(self, sums: Literal["secure", "plain"]) -> None:
+        """Note how the job's sums travel. They may turn plain later, and never the other way."""
 
     def record(self, kind: str, name: str, document: Mapping[str, Any]) -> None:
         """Keep a small JSON document with the job, such as a matrix's partition keys."""

@@ -19,6 +19,7 @@ ENTRY_POINT_GROUP = "plait.algorithms"
 
 Function = Callable[["Task", Any], Mapping[str, Any] | None]
 Discloses = str | Callable[[Any], str | None] | None
+Secure = bool | Callable[[Any], bool] | None
 
 _log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class Algorithm:
     version: str
     predict: Callable[..., Any] | None
     discloses: Discloses
+    secure: Secure = None
 
     def __call__(self, task: "Task", params: Any) -> Mapping[str, Any] | None:
         return self.function(task, params)
@@ -77,14 +79,16 @@ def algorithm(
     version: str = "1",
     predict: Callable[..., Any] | None = None,
     discloses: Discloses = None,
+    secure: Secure = None,
 ) -> Callable[[Function], Algorithm]:
     """Make `function(task, params)` an algorithm.
 
     Raise `version` when results or the state change; a job runs on one version throughout.
     `discloses` names any values of single rows that the algorithm sends out, for the sites'
-    policies to judge. It may be a function of the params.
+    policies to judge. `secure` says whether it sends nothing but sums and declared reveals, so that
+    the policies may judge pooled counts. Either may be a function of the params.
     """
-    return lambda function: Algorithm(name, function, params, version, predict, discloses)
+    return lambda function: Algorithm(name, function, params, version, predict, discloses, secure)
 
 
 def load_algorithms(only: str | None = None) -> dict[str, Algorithm]:

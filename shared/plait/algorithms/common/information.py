@@ -8,10 +8,10 @@ coefficient's variance is inflated more than a million times, which leaves ten d
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import cholesky, qr, qr_delete, solve_triangular
+from scipy.linalg import cholesky, qr_delete, solve_triangular
 from scipy.linalg.lapack import dtrtri
 
-from plait.arrays import Floats, Mask
+from plait.arrays import Floats, Mask, triangular
 
 _MAX_GRAM_CONDITION = 1e3
 _ALIASED_SHARE = 1e-10  # of a column's own spread
@@ -47,13 +47,6 @@ def factorize(information: Floats, kept: Mask, is_triangular: bool = False) -> I
             r = np.zeros((int(kept.sum()),) * 2)
     inverse, singular = dtrtri(r) if len(r) else (r, 0)
     return InverseFactor(np.full_like(r, np.nan) if singular else inverse, _norms(r))
-
-
-def triangular(matrix: Floats) -> Floats:
-    """The R of a QR factorisation, with no more rows than columns."""
-    if not matrix.size:
-        return matrix[: matrix.shape[1]]
-    return np.asarray(qr(matrix, mode="raw", check_finite=False)[1], dtype=np.float64)
 
 
 def independent_columns(r: Floats, center: Floats) -> Mask:

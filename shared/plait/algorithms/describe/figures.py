@@ -12,12 +12,15 @@ import numpy as np
 import polars as pl
 
 from plait.algorithms.describe.withholding import Verdict
-from plait.federation import FederatedTable, level_name
+from plait.federation import FederatedTable, count_levels, level_name
 
 
 @dataclass
 class Cell:
-    """`own` is this part's values, and `verdict` its decision. `withheld` is over all parts."""
+    """`own` is this part's values, and `verdict` its own or the pooled one.
+
+    `withheld` is what any part withholds.
+    """
 
     column: str
     group: str | None
@@ -30,8 +33,6 @@ class Cell:
 def add_counts(table: FederatedTable, cells: Sequence[Cell]) -> None:
     shown = [cell for cell in cells if "counts" not in cell.withheld]
     own = np.array([(cell.own.count(), cell.own.null_count()) for cell in shown], np.int64)
-    for cell in cells:
-        cell.figures |= {"count": None, "missing": None}
     for cell, (count, missing) in zip(shown, table.sum(own).tolist(), strict=True):
         cell.figures |= {"count": count, "missing": missing}
 
@@ -41,11 +42,12 @@ def add_levels(table: FederatedTable, cells: Sequence[Cell], levels: dict[str, l
     slots = [(cell, level) for cell in cells for level in levels[cell.column]]
     if not slots:
         return
-    counts = [c.verdict.levels.get(level, None if c.verdict.unnamed else 0) for c, level in slots]
-    is_named, is_withheld = table.any(
-        [[level in cell.verdict.levels for cell, level in slots], [n is None for n in counts]]
-    )
-    totals = table.sum(np.array([n or 0 for n in counts], np.int64) * ~is_withheld).tolist()
+    allowed = [c.verdict.levels.get(level, None if c.verdict.unnamed else 0) for c, level in slots]
+    flags = [[level in cell.verdict.levels for cell, level in slots], [n is None for n in allowed]]
+    is_named, is_withheld = np.array(flags) if table.is_pooled else table.any(flags)
+    own = {id(cell): count_levels(cell.own) for cell in cells if cell.verdict.levels}
+    counts = [own.get(id(cell), {}).get(level, 0) for cell, level in slots]
+    totals = table.sum(np.array(counts, np.int64) * ~is_withheld).tolist()
     for at in np.flatnonzero(is_named):
         cell, level = slots[at]
         cell.figures["levels"][level_name(level)] = None if is_withheld[at] else totals[at]
@@ -74,3 +76,11 @@ def add_numbers(table: FederatedTable, cells: Sequence[Cell], probabilities: lis
     for at, (low, high, *quantiles) in zip(exact, found.tolist(), strict=True):
         figures = {"min": low, "max": high, "quantiles": dict(zip(names, quantiles, strict=True))}
         cells[at].figures |= figures
+
+    if table.is_pooled and probabilities and len(exact) < len(cells):
+        bounded = table.bounded_quantiles(values, probabilities)
+        for cell, found_here in zip(cells, bounded, strict=True):
+            for name, (estimate, low, high) in zip(names, found_here, strict=True):
+                cell.figures["quantiles"][name] = None if np.isnan(estimate) else estimate
+                if low < high:
+                    cell.figures.setdefault("quantile_bounds", {})[name] = [low, high]

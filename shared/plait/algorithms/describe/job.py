@@ -1,6 +1,5 @@
-"""Counts, moments, exact quantiles and level counts: overall, by site or by a column."""
+"""Counts, moments, quantiles and level counts: overall, by site or by a column."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import compress
 from typing import Annotated, Any
@@ -12,16 +11,10 @@ from pydantic import Field
 
 from plait import Task, algorithm
 from plait.algorithms.describe.figures import Cell, add_counts, add_levels, add_numbers
-from plait.algorithms.describe.withholding import (
-    NOTHING,
-    VALUES_THAT_MOMENTS_REVEAL,
-    Tally,
-    Verdict,
-    judge_column,
-    judge_levels,
-)
+from plait.algorithms.describe.verdicts import Judge
+from plait.algorithms.describe.withholding import NOTHING, Verdict
 from plait.errors import DataError, InputError
-from plait.federation import MAX_COLUMNS, MAX_LEVELS, count_levels, level_name, lookalike_warning
+from plait.federation import MAX_COLUMNS, MAX_LEVELS, level_name, lookalike_warning
 from plait.fields import Params, Where
 
 MAX_GROUPS = 1_000
@@ -50,9 +43,9 @@ class DescribeParams(Params):
     where: Where = None
 
 
-@algorithm("describe", params=DescribeParams)
+@algorithm("describe", params=DescribeParams, secure=True)
 def describe(task: Task, params: DescribeParams) -> dict[str, Any]:
-    """Counts, means, exact quantiles and level counts, overall and by group."""
+    """Counts, means, quantiles and level counts, overall and by group."""
     description = _Description(task, params)
     names = description.choose_columns()
     # Every rank cuts the same batches, since each batch takes rounds of its own.
@@ -71,7 +64,7 @@ class _Description:
 
     def __init__(self, task: Task, params: DescribeParams) -> None:
         self.task, self.params, self.table = task, params, task.data.where(params.where)
-        self.columns, self.policy = task.data.columns, task.data.policy
+        self.columns = task.data.columns
         self.suppressed: list[dict[str, Any]] = []
         self.figures: dict[str | None, dict[str, Any]] = {None: {}}
         self.is_by_site = params.by == "site" and "site" not in self.columns
@@ -80,6 +73,8 @@ class _Description:
         self.categorical = {self.by, *map(self.columns.resolve, params.categorical)}
         if params.by is not None and task.data.axis == "columns":
             raise InputError("`by` needs a dataset that is split by rows")
+        if self.is_by_site:
+            self.table.judge_per_site()
         count = int(self.table.mask().sum())
         self.total = count if task.data.axis == "columns" else int(self.table.sum(count))
         self.rows: dict[Any, NDArray[np.intp]] = {}
@@ -104,7 +99,7 @@ class _Description:
         """Rows without a value belong to no group."""
         column = self._load([by]).to_series().alias("level")
         found = column.to_frame().with_row_index().drop_nulls().group_by("level").agg("index")
-        self.grouping = judge_levels(self.policy, count_levels(column))
+        self.grouping = Judge(self.table, {}).grouping(column)
         self._check_groups(len(self.grouping.levels))
         cell = Cell(by, None, column, self.grouping, {})
         levels = self._pool_levels([cell], {"levels": ["groups", "rows_by_group"]})[by]
@@ -131,19 +126,24 @@ class _Description:
     def add(self, names: Sequence[str]) -> None:
         """Describe some more columns."""
         frame, types = self._load(names), self.columns.types(names)
-        with_levels: list[Cell] = []
-        with_numbers: list[Cell] = []
+        numeric = [
+            name
+            for name, type in types.items()
+            if type == "number" and self.columns.resolve(name) not in self.categorical
+        ]
         for name, type in types.items():
-            has_levels = type != "number" or self.columns.resolve(name) in self.categorical
-            own = frame[name] if self._is_owner(name) else pl.Series(dtype=pl.Float64)
-            for group, values, verdict in self._judge(own, has_levels):
-                figures = self.figures[group][name] = {"type": type, "count": 0, "missing": 0}
-                cell = Cell(name, group, values, verdict, figures)
-                (with_levels if has_levels else with_numbers).append(cell)
+            for figures in self.figures.values():
+                figures[name] = {"type": type, "count": None, "missing": None}
+        with_levels = list(self._cells(frame, [n for n in types if n not in numeric], True))
+        with_numbers = list(self._cells(frame, numeric, False))
         self._pool_levels(with_levels, _LEVEL_FIGURES)
         self._share_verdicts(with_numbers, _NUMBER_FIGURES)
         add_counts(self.table, with_levels + with_numbers)
         add_numbers(self.table, with_numbers, self.params.quantiles)
+        for entry in self.suppressed if self.table.is_pooled else []:
+            figures = self.figures[entry["group"]].get(entry["column"], {})
+            if "quantiles" in entry["figures"] and None not in figures["quantiles"].values():
+                entry["figures"].remove("quantiles")
 
     def _is_owner(self, name: str) -> bool:
         """A column that several parts hold side by side is described by the first."""
@@ -153,38 +153,42 @@ class _Description:
         holders = (rank for rank in range(self.task.size) if agreed in self.columns.held(rank))
         return next(holders, None) == self.task.rank
 
-    def _judge(
-        self, column: pl.Series, has_levels: bool
-    ) -> Iterator[tuple[str | None, pl.Series, Verdict]]:
-        """This part's values overall and in each group, and what it may say of them."""
+    def _cells(self, frame: pl.DataFrame, names: list[str], has_levels: bool) -> Iterator[Cell]:
+        """This part's values overall and in each group, and what may be said of them."""
+        columns = [frame[n] if self._is_owner(n) else pl.Series(dtype=pl.Float64) for n in names]
         sized = [group for group, size in self.grouping.levels.items() if size is not None]
-        is_rest = np.full(len(column), bool(sized))
-        for group in sized:
-            is_rest[self.rows[group]] = False
-        whole, rest, *tallies = (
-            _tally(values, has_levels, self.policy.min_level_count)
-            for values in (column, column.filter(is_rest), *(column[self.rows[g]] for g in sized))
-        )
-        groups = dict(zip(sized, tallies, strict=True))
-        overall, verdicts = judge_column(self.policy, has_levels, whole, groups, rest)
-        if self.is_by_site:
-            verdicts = {self.table.site: overall}
-        yield None, column, overall
-        for group in self.sizes:
-            verdict = verdicts.get(group, NOTHING if self.grouping.unnamed else Verdict())
-            yield level_name(group), column[self.rows.get(group, _NO_ROWS)], verdict
+        judge = Judge(self.table, {group: self.rows.get(group, _NO_ROWS) for group in sized})
+        found = judge.verdicts(columns, has_levels)
+        for name, column, (overall, verdicts) in zip(names, columns, found, strict=True):
+            yield Cell(name, None, column, overall, self.figures[None][name])
+            if self.is_by_site:
+                verdicts = {self.table.site: overall}
+            may_hold_any = self.grouping.unnamed or self.table.is_pooled
+            for group in self.sizes:
+                verdict = verdicts.get(group, NOTHING if may_hold_any else Verdict())
+                own, figures = (
+                    column[self.rows.get(group, _NO_ROWS)],
+                    self.figures[level_name(group)],
+                )
+                yield Cell(name, level_name(group), own, verdict, figures[name])
 
     def _share_verdicts(self, cells: list[Cell], figures: dict[str, list[str]]) -> None:
         """Tell each other what is withheld, and list that in the result."""
         own = [cell.verdict.withheld for cell in cells]
-        parts = self.table.reveal("which figures are withheld", own) if cells else []
+        sites, parts = self._gather(own) if cells else ([], [])
         for cell, *withheld in zip(cells, *parts, strict=True):
-            for site, rules in zip(self.columns.sites, withheld, strict=True):
+            for site, rules in zip(sites, withheld, strict=True):
                 cell.withheld.update(rules)
                 self._suppress(cell, site, rules, figures)
 
+    def _gather(self, own: list[Any]) -> tuple[Sequence[str | None], list[list[Any]]]:
+        """Who has decided what. A decision on pooled counts names no site."""
+        if self.table.is_pooled:
+            return [None], [own]
+        return self.columns.sites, self.table.reveal("which figures are withheld", own)
+
     def _suppress(
-        self, cell: Cell, site: str, rules: dict[str, str], figures: dict[str, list[str]]
+        self, cell: Cell, site: str | None, rules: dict[str, str], figures: dict[str, list[str]]
     ) -> None:
         for rule in dict.fromkeys(rules.values()):
             if names := [n for what in figures if rules.get(what) == rule for n in figures[what]]:
@@ -211,12 +215,14 @@ class _Description:
         listed = compress(whole, ~(is_withheld | is_over_limit))
         # Only the names are pooled here. Which counts may follow depends on all the parts.
         names = {name: dict.fromkeys(whole[name].verdict.levels, 0) for name in listed}
-        levels = {name: list(found) for name, found in self.table.union(names).items()}
-        verdicts = [self.policy.allows_levels(len(found)) for found in levels.values()]
-        parts = self.table.reveal("which figures are withheld", verdicts)
+        pooled = names if self.table.is_pooled else self.table.union(names)
+        levels = {name: list(found) for name, found in pooled.items()}
+        sites, parts = self._gather(
+            [self.table.limits.allows_levels(len(v)) for v in levels.values()]
+        )
         for name, *allowed in zip(list(levels), *parts, strict=True):
             if not all(allowed):
-                site = self.columns.sites[allowed.index(False)]
+                site = sites[allowed.index(False)]
                 self._suppress(whole[name], site, {"levels": "max_levels"}, figures)
                 del levels[name]
             elif warning := lookalike_warning(name, levels[name]):
@@ -236,13 +242,3 @@ class _Description:
             "suppressed": list({repr(entry): entry for entry in self.suppressed}.values()),
             "warnings": self.table.warnings,
         }
-
-
-def _tally(column: pl.Series, has_levels: bool, fewest: int) -> Tally:
-    if not has_levels:
-        # The first values mostly show that there are many, which spares counting them all.
-        first = count_levels(column.drop_nulls().head(10 * fewest))
-        is_varied = sum(sorted(first.values())[:-1]) >= fewest
-        if fewest <= 1 or (is_varied and len(first) > VALUES_THAT_MOMENTS_REVEAL):
-            return Tally(len(column), column.count(), None)
-    return Tally(len(column), column.count(), Counter(count_levels(column)))

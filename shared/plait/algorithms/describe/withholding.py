@@ -1,19 +1,24 @@
-"""What a part may say about itself, so that no small count follows from the rest by subtraction.
+"""What may be said of some rows, so that no small count follows from the rest by subtraction.
 
-A figure is withheld at the site, before anything is sent. Where the total and the other figures
-would give it away, a second one is withheld with it. Nothing here communicates.
+Where the total and the other figures would give a withheld figure away, a second one is withheld
+with it. The rows are a part's own, or under pooled counts all. Nothing here communicates.
 """
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import polars as pl
+
+from plait.federation import People
 from plait.policy import Policy
 
 SMALL_COUNT = "min_level_count"
 # A count, a mean and a variance are three equations, which fix the counts of up to three values.
-VALUES_THAT_MOMENTS_REVEAL = 3
+_VALUES_THAT_MOMENTS_REVEAL = 3
 
 
 @dataclass(frozen=True)
@@ -21,15 +26,42 @@ class Tally:
     """One column in some `rows`, of which `count` have a value.
 
     `values` counts each of them. It is None for numbers so varied that no rule concerns them.
+    With `of_people` all these are numbers of people, of whom two groups may have some in common.
     """
 
     rows: int = 0
     count: int = 0
     values: Counter[Any] | None = field(default_factory=Counter)
+    of_people: bool = False
+
+    @classmethod
+    def of(cls, column: pl.Series, people: People, has_levels: bool, fewest: int) -> "Tally":
+        def is_varied(rows: slice) -> bool:
+            counts = people[rows].by_level(column[rows])
+            if len(counts) <= _VALUES_THAT_MOMENTS_REVEAL:
+                return False
+            differs = column[rows] != max(counts, key=counts.__getitem__)
+            return people[rows].count(differs.fill_null(False).to_numpy()) >= fewest
+
+        # The first rows mostly show that numbers vary, which spares counting them all.
+        is_uncounted = not has_levels and (
+            fewest <= 1 or any(map(is_varied, (slice(20 * fewest), slice(None))))
+        )
+        return cls(
+            people.count(np.ones(len(column), bool)),
+            people.count(column.is_not_null().to_numpy()),
+            None if is_uncounted else Counter(people.by_level(column)),
+            people.codes is not None,
+        )
 
     def __add__(self, other: "Tally") -> "Tally":
-        values = None if self.values is None or other.values is None else self.values + other.values
-        return Tally(self.rows + other.rows, self.count + other.count, values)
+        """For people it is a lower bound."""
+        of_people = self.of_people or other.of_people
+        add: Any = max if of_people else operator.add
+        values = None
+        if self.values is not None and other.values is not None:
+            values = self.values | other.values if of_people else self.values + other.values
+        return Tally(add(self.rows, other.rows), add(self.count, other.count), values, of_people)
 
 
 @dataclass(frozen=True)
@@ -37,7 +69,7 @@ class Verdict:
     """What may be said of one column in one group, or overall.
 
     `withheld` maps "counts", "moments", "extremes" or "levels" to the rule that holds them back.
-    `levels` may be named, with their counts or None. `unnamed` is set if there may be others.
+    `levels` may be named, with None if they may not be counted. With `unnamed` there may be others.
     """
 
     withheld: dict[str, str] = field(default_factory=dict)
@@ -142,6 +174,7 @@ def _rule_against_moments(policy: Policy, tally: Tally) -> str | None:
     if not policy.allows_rows(tally.count):
         return "min_rows"
     counts = sorted((tally.values or {}).values())
-    if len(counts) > VALUES_THAT_MOMENTS_REVEAL:
-        counts = [sum(counts[:-1])]  # the rows that differ from the commonest value
+    if len(counts) > _VALUES_THAT_MOMENTS_REVEAL:
+        # What differs from the commonest value. One person may have all the other values.
+        counts = [counts[-2] if tally.of_people else sum(counts[:-1])]
     return None if all(map(policy.allows_count, counts)) else SMALL_COUNT

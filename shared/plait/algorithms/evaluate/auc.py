@@ -27,6 +27,8 @@ class Area(NamedTuple):
 
 def area(table: FederatedTable, scores: Floats, weights: Floats, is_exact: bool) -> Area:
     """Collective. `weights` has a row for the negatives and one for the positives."""
+    if not is_exact:
+        table.check_counts({"the label": [table.people.count(side > 0) for side in weights]})
     order = np.flatnonzero(weights.sum(axis=0))
     order = order[np.argsort(scores[order], kind="stable")]
     scores, weights = scores[order], weights[:, order]
@@ -66,9 +68,8 @@ def _bounded_area(table: FederatedTable, scores: Floats, weights: Floats) -> Are
     A row's rank is the pooled weight of the rows below it. The histograms give the least and the
     most that it can be. Each class gives bounds, and the tighter ones count.
     """
-    table.check_counts("the label", np.count_nonzero(weights, axis=1))
     histograms = table.histograms("a coarse histogram of the scores", scores, weights.sum(axis=0))
-    ranks = np.sum([_ranks(scores, histogram) for histogram in histograms], axis=0)
+    ranks = np.sum([_ranks(scores, histogram, table.is_pooled) for histogram in histograms], axis=0)
     sums = table.sum(weights @ np.vstack([ranks, np.ones(len(scores))]).T)
     totals = sums[:, -1]
     if not totals.all():
@@ -80,15 +81,19 @@ def _bounded_area(table: FederatedTable, scores: Floats, weights: Floats) -> Are
     return Area(float(np.clip(estimate, low, high)), low, high)
 
 
-def _ranks(scores: Floats, histogram: Histogram) -> NDArray[np.float64]:
+def _ranks(scores: Floats, histogram: Histogram, is_pooled: bool) -> NDArray[np.float64]:
     """For each of the sorted scores, the histogram's weight below it: expected, least and most.
 
-    Within a bin, a row is expected to stand among the others as it does among this part's own.
+    Within a bin, a row is expected to stand among the others as it does among this part's own. The
+    pooled bins are narrow, so there it goes by its score, which does not depend on the split.
     """
     edges, running = histogram.edges, np.append(0, np.cumsum(histogram.weights))
     bins = edges.searchsorted(scores, side="right") - 1
     first, last = scores.searchsorted(edges[bins]), scores.searchsorted(edges[bins + 1])
     position = (scores.searchsorted(scores) + scores.searchsorted(scores, side="right") + 1) / 2
-    shares = np.array([(position - first) / (last - first + 1), 0 * scores, 0 * scores + 1])
+    expected = (position - first) / (last - first + 1)
+    if is_pooled:
+        expected = (scores - edges[bins]) / (edges[bins + 1] - edges[bins])
+    shares = np.array([expected, np.zeros(len(scores)), np.ones(len(scores))])
     shares[:, histogram.is_point[bins]] = 0.5
     return np.asarray(running[bins] + histogram.weights[bins] * shares)

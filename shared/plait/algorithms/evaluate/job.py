@@ -40,7 +40,7 @@ class _SplitRows(Rows):
         return self._table.sum(super().times(coefficients[self._mine]))
 
 
-@algorithm("evaluate", params=EvaluateParams)
+@algorithm("evaluate", params=EvaluateParams, secure=True)
 def evaluate(task: Task, params: EvaluateParams) -> dict[str, Any]:
     """Score a fitted model on a dataset. The outputs for single rows stay at their sites."""
 

@@ -16,12 +16,11 @@ from plait.algorithms.common.information import (
     InverseFactor,
     factorize,
     independent_columns,
-    triangular,
 )
 from plait.algorithms.common.newton import Derivatives, Newton
 from plait.algorithms.common.wald import covariance_from
 from plait.algorithms.glm.families import FAMILIES, LINKS, Family, LinkFunction
-from plait.arrays import Floats, strips
+from plait.arrays import Floats, strips, triangular
 
 _NULL_ITERATIONS = 100
 
@@ -95,7 +94,7 @@ class Likelihood:
         sums = Derivatives(
             deviance, score, movement, correction if has_correction else None, dispersion
         )
-        return sums, _pool_triangular(self.task, r) if use_qr else gram, float(pearson)
+        return sums, self.task.data.factor(r) if use_qr else gram, float(pearson)
 
     def null_deviance(self, has_offset: bool) -> float:
         """The deviance of the model that has only the intercept and the offset."""
@@ -124,12 +123,6 @@ class Likelihood:
             curvature = self.link.curvature(eta) / slope
             excess = residual * (family.log_variance_slope(mean, rest) - curvature)
         return slope * precision, residual * precision, family.deviance(y, mean, rest), excess
-
-
-def _pool_triangular(task: Task, r: Floats) -> Floats:
-    """The R of the pooled rows, from each site's own."""
-    square = np.pad(r, ((0, r.shape[1] - len(r)), (0, 0)))
-    return triangular(np.vstack(task.data.reveal("the R factor of the model's matrix", square)))
 
 
 class GlmFit:

@@ -1,12 +1,11 @@
 """The `glm` job: agree on the model's matrix, fit it, and report."""
 
-from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from plait import Task, algorithm
-from plait.algorithms.common.reporting import refuse_rows, stored_encoding
+from plait.algorithms.common.reporting import by_site, refuse_rows, stored_encoding
 from plait.algorithms.common.wald import wald_terms, write_terms
 from plait.algorithms.glm.diagnostics import Diagnostics
 from plait.algorithms.glm.families import FAMILIES, LINKS
@@ -30,7 +29,7 @@ def predict_means(model: Model, rows: Rows) -> Outputs:
     return {"predictions": means, "probabilities": np.column_stack([1 - means, means])}
 
 
-@algorithm("glm", params=GlmParams, predict=predict_means)
+@algorithm("glm", params=GlmParams, predict=predict_means, secure=True)
 def glm(task: Task, params: GlmParams) -> dict[str, Any]:
     """Fit a generalised linear model from a formula, with standard errors and intervals."""
     if task.data.axis != "rows":
@@ -105,9 +104,9 @@ def _report(task: Task, params: GlmParams, design: DesignMatrix, fit: GlmFit) ->
         "covariance": covariance,
         "aliased": [name for name, kept in zip(design.names, newton.kept, strict=True) if not kept],
         "n": model.rows,
-        "rows_by_site": _by_site(design, "used"),
-        "dropped_by_site": _by_site(design, "incomplete"),
-        "filtered_by_site": _by_site(design, "filtered"),
+        "rows_by_site": by_site(task, design, "used"),
+        "dropped_by_site": by_site(task, design, "incomplete"),
+        "filtered_by_site": by_site(task, design, "filtered"),
         "df_resid": df,
         "df_null": model.rows - model.has_intercept,
         "dispersion": dispersion,
@@ -130,10 +129,3 @@ def _event(encoding: Encoding) -> Any:
     if encoding.label.levels:
         return class_names(encoding.label.levels)[1]
     return True if expression_type(encoding.label.source, encoding.types) == "boolean" else 1
-
-
-def _by_site(design: DesignMatrix, what: str) -> dict[str, int]:
-    totals: Counter[str] = Counter()
-    for counts in design.counts:
-        totals[counts.site] += getattr(counts, what)
-    return dict(totals)

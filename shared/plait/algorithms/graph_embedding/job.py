@@ -53,7 +53,7 @@ def _refuse_divergence(numbers: Sequence[float], params: GraphEmbeddingParams) -
         raise InputError(f"training diverged; use a `learning_rate` below {params.learning_rate:g}")
 
 
-@algorithm("graph_embedding", params=GraphEmbeddingParams, discloses="node ids")
+@algorithm("graph_embedding", params=GraphEmbeddingParams, discloses="node ids", secure=False)
 def graph_embedding(task: Task, params: GraphEmbeddingParams) -> dict[str, Any]:
     """A vector for each node of a graph, by LINE."""
     # Imported late, so that only a task that trains loads the compiled loops.

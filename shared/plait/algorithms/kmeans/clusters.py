@@ -1,8 +1,8 @@
 """Pools the clusters over the sites, and chooses the first centres one at a time.
 
-A policy treats a cluster as a level. A part that has too few rows in a cluster leaves them out of
-its sums and counts. Subtracting the clusters from the part's total would recover those rows, so it
-leaves out other rows too, until the withheld rows are enough to show as a group.
+A policy treats a cluster as a level. One with too few rows, in a part or under pooled counts in all
+of them, is left out of the sums and counts. Subtracting the clusters from the total would recover
+those rows, so other rows are left out too, until together they are enough to show as a group.
 """
 
 from dataclasses import dataclass
@@ -22,6 +22,7 @@ from plait.algorithms.kmeans.geometry import (
     sum_by_label,
 )
 from plait.arrays import Block, Floats, dense, is_sparse
+from plait.federation import People
 
 DRAWN_ROWS = "a k-means++ start (`init: split` is another)"
 
@@ -42,7 +43,8 @@ class PooledPoints:
     """This task's points. All ranks call the methods together, and get pooled figures."""
 
     def __init__(self, task: Task, x: Any) -> None:
-        self._data, self.x, policy = task.data, x, task.data.policy
+        self._data, self.x, policy = task.data, x, task.data.limits
+        self._parts = task.size if task.data.is_pooled else 1
         self._min_count = max(policy.min_level_count, 1 if policy.row_level else 2)
 
     def clusters(self, centers: Floats) -> Clusters:
@@ -70,7 +72,12 @@ class PooledPoints:
     def _without_withheld(self, labels: Labels, sums: Floats) -> tuple[Labels, Floats]:
         """The labels and sums without the withheld rows, which get the label k."""
         k = len(sums)
-        if self._min_count == 1 or not len(hidden := withheld_rows(labels, self._min_count)):
+        if self._min_count == 1:
+            return labels, sums
+        counts = self._data.people.by_label(labels, k)
+        counts = self._data.sum(counts) if self._data.is_pooled else counts
+        hidden = withheld_rows(labels, self._min_count, self._data.people, counts, self._parts)
+        if not len(hidden):
             return labels, sums
         sums = sums - sum_by_label(self.x[hidden], labels[hidden], k)
         labels[hidden] = k
@@ -85,17 +92,25 @@ class PooledPoints:
         return Clusters(counts[:, 0].astype(np.int64), means)
 
 
-def withheld_rows(labels: Labels, min_count: int) -> Labels:
-    """Rows to leave out, so that neither they nor any cluster has 1 to `min_count` - 1 rows."""
-    counts = np.bincount(labels)
+def withheld_rows(
+    labels: Labels, min_count: int, people: People, counts: NDArray[Any], parts: int
+) -> Labels:
+    """Rows to leave out, so that neither they nor any cluster has 1 to `min_count` - 1 people.
+
+    `counts` has the people in each cluster, over so many `parts`, each of which does the same.
+    """
     is_rare = (counts > 0) & (counts < min_count)
     if not is_rare.any():
         return np.empty(0, np.intp)
-    hidden = np.flatnonzero(is_rare[labels])
-    if (lacking := min_count - len(hidden)) > 0 and counts.max() >= min_count:
-        spare = np.flatnonzero(labels == counts.argmax())
-        hidden = np.append(hidden, spare[:lacking] if len(spare) - lacking >= min_count else spare)
-    return hidden
+    # Where people have several rows, the same ones may be in all the rare clusters.
+    lacking = min_count - (np.sum if people.codes is None else np.max)(counts[is_rare])
+    is_hidden = is_rare[labels]
+    if lacking > 0 and counts.max() >= min_count:
+        is_spare = labels == counts.argmax()
+        if counts.max() - lacking * parts >= min_count:
+            is_spare = people.first(is_spare, lacking)
+        is_hidden |= is_spare
+    return np.flatnonzero(is_hidden)
 
 
 class PlusPlusStart:

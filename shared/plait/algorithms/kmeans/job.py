@@ -66,7 +66,7 @@ def nearest_center(model: Model, rows: Rows) -> Outputs:
     return {"predictions": labels, "distances": np.sqrt(distances_to_own(x, centers, labels))}
 
 
-@algorithm("kmeans", params=KmeansParams, predict=nearest_center, discloses=_discloses)
+@algorithm("kmeans", params=KmeansParams, predict=nearest_center, discloses=_discloses, secure=True)
 def kmeans(task: Task, params: KmeansParams) -> dict[str, Any]:
     """Group the pooled rows into k clusters, each around its mean."""
     design = read_points(task, params)
@@ -143,6 +143,6 @@ def _warnings(
         yield f"{empty} cluster(s) have no rows to show, and keep the centre that they last had"
     if withheld:
         yield (
-            f"{withheld:,} rows are in neither `centers` nor `counts`, because a part has fewer "
-            "rows in some cluster than its policy rule `min_level_count` lets out"
+            f"{withheld:,} rows are in neither `centers` nor `counts`, because some cluster has "
+            "fewer rows than a site's policy rule `min_level_count` lets out"
         )

@@ -77,7 +77,7 @@ def _discloses(params: LinalgParams) -> str | None:
     return "minima and maxima" if params.op in ("min", "max") else None
 
 
-@algorithm("linalg", params=LinalgParams, discloses=_discloses)
+@algorithm("linalg", params=LinalgParams, discloses=_discloses, secure=True)
 def linalg(task: Task, params: LinalgParams) -> dict[str, Any]:
     """Sums, moments, covariances and matrix products of the pooled table."""
     x = task.data.where(params.where).matrix(

@@ -32,7 +32,7 @@ def score_rows(model: Model, rows: Rows) -> Outputs:
     return outputs | {"scores": scores}
 
 
-@algorithm("linear", params=LinearParams, predict=score_rows)
+@algorithm("linear", params=LinearParams, predict=score_rows, secure=True)
 def linear(task: Task, params: LinearParams) -> dict[str, Any]:
     """Fit a linear classifier or regression with L1 and L2 penalties, to dense or sparse data."""
     if task.data.axis == "columns":

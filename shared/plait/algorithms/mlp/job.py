@@ -33,7 +33,13 @@ def score_rows(model: Model, rows: Rows) -> Outputs:
     return {"predictions": outputs[:, 0] * result["label_scale"] + result["label_center"]}
 
 
-@algorithm("mlp", params=MlpParams, predict=score_rows, discloses="the gradients of small batches")
+@algorithm(
+    "mlp",
+    params=MlpParams,
+    predict=score_rows,
+    discloses="the gradients of small batches",
+    secure=lambda params: params.exchange != "tail",
+)
 def mlp(task: Task, params: MlpParams) -> dict[str, Any]:
     """Train a neural network for classification or regression, with exact or compressed updates."""
     with np.errstate(over="ignore", invalid="ignore"):

@@ -43,7 +43,7 @@ def project(model: Model, rows: Rows) -> Outputs:
     return {"predictions": scores, "residuals": np.sqrt(unexplained)}
 
 
-@algorithm("pca", params=PcaParams, predict=project)
+@algorithm("pca", params=PcaParams, predict=project, secure=True)
 def pca(task: Task, params: PcaParams) -> dict[str, Any]:
     """Find the directions in which the pooled rows vary most."""
     design = read_points(task, params)

@@ -9,16 +9,15 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import polars as pl
 
 from plait.arrays import Floats
 from plait.errors import DataError, InputError
-from plait.federation.design.encoding import Coded, Encoding, Level, bin_numbers
+from plait.federation.design.encoding import Coded, Encoding, Level
+from plait.federation.design.factors import pool_factors
 from plait.federation.design.request import MatrixRequest
 from plait.federation.design.rows import RowSelection
-from plait.federation.pooling.levels import count_levels, level_name
+from plait.federation.pooling.levels import level_name
 from plait.federation.pooling.quantiles import quantiles
-from plait.formula.evaluate import Values
 from plait.formula.terms import Variable, full_codings
 from plait.spec.strict import suggest
 
@@ -44,7 +43,7 @@ def agree_on_encoding(selection: RowSelection, request: MatrixRequest) -> Encodi
         for v in (predictors if bins else ())
         if selection.resolve(v.label) in bins
     }
-    counts = _count_levels(selection, factors, edges)
+    counts, lumped = pool_factors(selection, factors, edges)
     impute = request.missing == "impute"
     means = _means(selection, [v for v in predictors if v not in counts]) if impute else {}
 
@@ -57,7 +56,9 @@ def agree_on_encoding(selection: RowSelection, request: MatrixRequest) -> Encodi
             raise DataError(f"{variable.label!r} has no values from which to impute")
         mode = max(pooled, key=pooled.__getitem__) if fill else None
         levels = _reference_first(variable, list(pooled))
-        return Coded(**known, levels=levels, edges=edges.get(variable), fill=mode)
+        return Coded(
+            **known, levels=levels, edges=edges.get(variable), fill=mode, lumps=variable in lumped
+        )
 
     if request.is_formula:
         codings = full_codings(formula, counts)
@@ -85,28 +86,6 @@ def agree_on_encoding(selection: RowSelection, request: MatrixRequest) -> Encodi
             f"the formula gives {width:,} columns; the limit is {MAX_FORMULA_COLUMNS:,}"
         )
     return encoding
-
-
-def _count_levels(
-    selection: RowSelection, factors: list[Variable], edges: dict[Variable, tuple[float, ...]]
-) -> dict[Variable, dict[Any, int]]:
-    def series(variable: Variable, values: Values) -> pl.Series:
-        if isinstance(values, pl.Series):
-            return values
-        values = (
-            bin_numbers(values, edges[variable]) if variable in edges else values + 0.0
-        )  # no -0
-        numbers = pl.Series(values, nan_to_null=True)
-        return numbers.cast(pl.Boolean) if selection.kinds[variable] == "boolean" else numbers
-
-    if not factors:
-        return {}
-    held = {v: selection.values.get(v, np.empty(0)) for v in factors}
-    asked = {v.label: count_levels(series(v, values)) for v, values in held.items()}
-    if len({(v.label, v.identity) for v in factors}) > len(asked):
-        raise InputError("a column and an expression have the same name; respell the expression")
-    pooled = selection.gate.union(asked)
-    return {variable: pooled[variable.label] for variable in factors}
 
 
 def _reference_first(variable: Variable, levels: list[Level]) -> tuple[Level, ...]:

@@ -23,13 +23,15 @@ from plait.spec.maps import FederationMap, Piece
 class RowCounts:
     """What became of a part's rows. Filtered rows fail `where` or have no weight.
 
-    A count of rows left out is None where the site's policy finds it too small to tell.
+    A count of rows left out is None where the site's policy finds it too small to tell. `is_small`
+    is set if `used` is too small to stand in a result.
     """
 
     site: str
     used: int
     incomplete: int | None
     filtered: int | None
+    is_small: bool = False
 
 
 class DesignMatrix(FederatedMatrix):
@@ -66,15 +68,20 @@ def select_rows(
     if request.plain:
         selection.load_sparse(request.plain)
     selection.settle(request.missing, set(needed), request.weights)
+    gate, used = selection.gate, int(selection.kept.sum())
+    people = selection.columns.people()
+    told = [
+        int(left_out.sum()) if gate.policy.allows_count(people.count(left_out)) else None
+        for left_out in (selection.chosen & ~selection.kept, ~selection.chosen)
+    ]
+    own = [used, *told, not gate.policy.allows_rows(gate.people.fewest_in(used))]
+    parts = gate.admit("the numbers of rows used and left out", used, own)
     check_variables(selection, request)
-    gate, left_out = selection.gate, (selection.incomplete, selection.filtered)
-    told = list(left_out)
-    parts = gate.reveal("the numbers of rows used and left out", [int(selection.kept.sum()), *told])
     counts = [RowCounts(s, *part) for s, part in zip(selection.columns.sites, parts, strict=True)]
     if not any(count.used for count in counts):
         parts = counts[:1] if selection.by_columns else counts
         filtered, incomplete = (
-            "some" if None in numbers else f"{sum(numbers):,}"
+            "some" if None in numbers else f"{sum(filter(None, numbers)):,}"
             for numbers in ([c.filtered for c in parts], [c.incomplete for c in parts])
         )
         raise DataError(

@@ -29,13 +29,14 @@ from plait.spec.strict import StrictModel
 
 Level = bool | float | str
 Unknown = Literal["error", "ignore"]
+OTHER = "other"
 
 
 class Coded(StrictModel):
     """One variable: the expression `source`, called `name`.
 
     A factor has `levels`, the reference first. With `edges`, a level is the number of a bin.
-    `fill` stands in for a missing value.
+    `fill` stands in for a missing value. With `lumps`, a level that is not listed is `other`.
     """
 
     name: str
@@ -43,6 +44,7 @@ class Coded(StrictModel):
     levels: tuple[Level, ...] | None = None
     edges: tuple[float, ...] | None = None
     fill: Level | None = None
+    lumps: bool = False
 
     @property
     def expression(self) -> Expression:
@@ -62,6 +64,8 @@ class Coded(StrictModel):
             fill = self.fill is not None and missing.any()
             return np.where(missing, float(self.fill or 0), numbers) if fill else numbers
         codes = self._positions(values).astype(np.float64)
+        if self.lumps:
+            codes[codes < 0] = self.levels.index(OTHER)
         codes[missing] = np.nan if self.fill is None else self.levels.index(self.fill)
         if unknown == "error" and (codes < 0).any():
             raise DataError(f"{self.name!r} has a level that the model has not seen")
@@ -77,7 +81,9 @@ class Coded(StrictModel):
             return codes.cast(pl.Int64).fill_null(-1).to_numpy()
         if self.edges is not None:
             values = bin_numbers(values, self.edges)
-        levels = np.array([*(self.levels or ()), np.nan], dtype=np.float64)
+        levels = np.array(
+            [np.nan if v == OTHER else v for v in (*(self.levels or ()), OTHER)], float
+        )
         order = np.argsort(levels)
         # Older models of 32-bit columns have levels such as 0.10000000149011612.
         if any(len(repr(level)) > 11 for level in levels.tolist()):

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from plait.errors import InputError, UsageError
 from plait.federation.design.rows import Missing, RowSelection
 from plait.formula.expression import names_in
-from plait.formula.terms import Formula, Variable, parse_formula
+from plait.formula.terms import Formula, Variable, parse_formula, parse_lumped
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,9 +94,14 @@ def parse_request(
         if not names:
             raise InputError("a matrix needs at least one column")
         factors = {selection.resolve(name) for name in (*options.categorical, *options.bins)}
-        if selection.columns.is_sparse and not factors:
+        unknown = (name for name in names if "(" in name and name not in selection.columns)
+        lumped = {name: parse_lumped(name, selection.resolve) for name in unknown}
+        if selection.columns.is_sparse and not (factors or lumped):
             plain, names = names, []
-        terms = [(Variable.column(name, selection.resolve(name) in factors),) for name in names]
+        terms = [
+            (lumped.get(name) or Variable.column(name, selection.resolve(name) in factors),)
+            for name in names
+        ]
         formula = Formula(None, False, tuple(terms))
     if is_formula and (options.categorical or options.bins or options.drop_first):
         raise UsageError("`categorical`, `bins` and `drop_first` go with a list of columns")

@@ -43,7 +43,8 @@ class RowSelection:
         self.plain: sparse.csr_array | None = None
         self.plain_owners: list[int] = []
         self.kept: Mask = np.ones(self.rows, bool)
-        self.filtered = self.incomplete = 0
+        self.chosen = self.kept
+        """The rows that are not filtered out. Those that are complete too are `kept`."""
         self._read: dict[str, Values] = {}
         self._holders: dict[str, set[int]] = {}
         if self.by_columns:
@@ -89,6 +90,7 @@ class RowSelection:
         self._read = dict(self._read_columns(readings))
         self._warn_of_comparisons(expressions)
         if len(stored) < len(names):
+            self.gate.is_pooled = False  # A sum over one site's rows is that site's own.
             self._read[SITE] = pl.repeat(self.gate.site, self.rows, dtype=pl.String, eager=True)
         for at, expression in enumerate(respelled):
             if mine[at] and at < len(variables):
@@ -109,12 +111,12 @@ class RowSelection:
     def settle(
         self, missing: Missing, needed: Collection[Variable], weights: Variable | None
     ) -> None:
-        """Keep the rows that can be used. The `needed` variables are never imputed."""
+        """Keep the rows that can be used, for the gate to `admit`. `needed` is never imputed."""
         if weights in self.values:
             self.kept &= np.asarray(self.values[weights]) != 0
         if weights:
             self._agree_on_rows()
-        chosen = int(self.kept.sum())
+        self.chosen = self.kept.copy()
         undefined = []
         for variable, values in self.values.items():
             gaps, faults = self._gaps(variable, values)
@@ -133,10 +135,8 @@ class RowSelection:
             self._refuse(faults, f"{variable.label} is not a finite number; `where` can skip rows")
         if weights in self.values:
             self._refuse(np.asarray(self.values[weights]) < 0, "a weight is negative")
-        used = int(self.kept.sum())
-        self.filtered, self.incomplete = self.rows - chosen, chosen - used
-        self.gate.check_size(used)
-        if used < self.rows:
+        self.gate.people, self.gate.has_rows_in_use = self.columns.people()[self.kept], True
+        if not self.kept.all():
             for variable, values in self.values.items():
                 self.values[variable] = take(values, self.kept)
             self.plain = None if self.plain is None else self.plain[self.kept]

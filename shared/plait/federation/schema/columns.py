@@ -13,8 +13,10 @@ from scipy.sparse import csr_array
 
 from plait.errors import DataError
 from plait.federation.pooling.gate import Gate
+from plait.federation.pooling.people import People
 from plait.federation.schema.names import AgreedNames, summarize
 from plait.readers import ColumnType, Source
+from plait.readers.names import Names
 from plait.readers.types.inference import Reading, infer_types
 from plait.spec.part import Axis
 
@@ -33,14 +35,15 @@ class Columns:
         self._readings: dict[str, Reading] = {}
         self._problems: dict[str, str] = {}
         self._agreed: AgreedNames | None = None
+        self._people: People | None = None
 
     @property
     def _names(self) -> AgreedNames:
         # Python 3.11's cached_property has one lock for all instances, and ranks may be threads.
         if self._agreed is None:
-            parts = self._gate.reveal(
-                "column names and the number of rows", summarize(self._source, self._gate.policy)
-            )
+            own = summarize(self._source, self._gate.policy)
+            self._gate.people = self.people()
+            parts = self._gate.admit("column names and the number of rows", own["rows"], own)
             self._agreed = AgreedNames(parts, self._axis)
         return self._agreed
 
@@ -78,6 +81,11 @@ class Columns:
         spelling = self._names.spellings[self._gate.rank if rank is None else rank]
         return [name for name in self.names if name in spelling]
 
+    def holders(self, name: str) -> list[int]:
+        """The ranks whose parts have a column, even if a policy hides it."""
+        agreed = self.resolve(name)
+        return [rank for rank, names in enumerate(self._names.spellings) if agreed in names]
+
     def holds(self, name: str) -> bool:
         """Whether this rank holds a column."""
         agreed = self.resolve(name)
@@ -90,6 +98,25 @@ class Columns:
     def place(self, row: int) -> str:
         """The site, file and line of one of this part's rows."""
         return self._source.open().place(row)
+
+    def people(self) -> People:
+        """Who each of this part's rows is, by the policy's `unit`. Rows without an id are one."""
+        policy, contents = self._gate.policy, self._source.open()
+        if policy.unit is None or not contents.rows:
+            return People()
+        if self._people is None:
+            if (name := Names([contents.names]).find(policy.unit)) is None:
+                policy.refuse_without_unit(self._source.site, repr(self._source.path))
+            ids = contents.frame({name: (name, Reading("text"))}).to_series()
+            self._people = People(ids.rank("dense").fill_null(0).to_numpy())
+        return self._people
+
+    def keys(self, name: str) -> pl.Series:
+        """A column by which to match rows. It may be one of the policy's `identifiers`."""
+        self._agree([agreed := self.resolve(name)], for_matching=True)
+        if agreed in self._problems:
+            raise DataError(self._problems[agreed])
+        return next(self.batches({name: self._readings[agreed]})).to_series()
 
     def types(self, names: Sequence[str]) -> dict[str, ColumnType]:
         """The type of each column."""
@@ -167,13 +194,14 @@ class Columns:
         agreed = map(self._names.resolve, names)
         return [spelling.get(name, name) for name in agreed if by_rows or name in spelling]
 
-    def _agree(self, names: Sequence[str]) -> None:
+    def _agree(self, names: Sequence[str], for_matching: bool = False) -> None:
         """Give every name a type or a problem, with all of them in the same rounds."""
         spelling = self._names.spellings[self._gate.rank]
         known = self._readings.keys() | self._problems.keys()
         new = [name for name in dict.fromkeys(names) if name not in known]
-        self._gate.policy.check_columns(
-            self._source.site, (spelling[n] for n in new if n in spelling)
+        policy, own = self._gate.policy, [spelling[name] for name in names if name in spelling]
+        policy.check_columns(
+            self._source.site, (n for n in own if not (for_matching and policy.is_identifier(n)))
         )
         untyped = []
         for name in new:

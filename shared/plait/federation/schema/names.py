@@ -29,7 +29,6 @@ def summarize(source: Source, policy: Policy) -> PartSummary:
     """Open a part, if the policy allows it."""
     policy.check_files(source.site, source.file_names())
     contents = source.open()
-    policy.check_rows(source.site, contents.rows)
     if contents.has_forced_names:
         what = "column names from a line that may be data (give `names` instead)"
         policy.check_row_level(source.site, what)

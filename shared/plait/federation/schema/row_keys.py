@@ -13,10 +13,10 @@ def compare_keys(gate: Gate, columns: Columns, key: str) -> None:
     """Collective. Only digests of the keys are sent. Bisection finds the first row that differs."""
     name = columns.resolve(key)
     for rank, site in enumerate(columns.sites):
-        if name not in columns.held(rank):
+        if rank not in columns.holders(name):
             raise InputError(f"the part at site {site!r} has no key column {key!r}")
     gate.disclose("comparing a key column")
-    keys = columns.frame([name])[name]
+    keys = columns.keys(name)
     if keys.null_count():
         raise DataError(f"{columns.place(int(keys.is_null().arg_true()[0]))}: the key is missing")
 
