@@ -170,6 +170,7 @@ PLACES = {
     "a small collective": (collectives, "collective", None),
     "a chunk for one rank": (collectives, "collective", 0),
     "a tail's put": (tail, "tail/t/puts", None),
+    "a tail's merged puts": (tail, "tail/t/sums", None),
     "a tail's status": (tail, "tail/t/notices", None),
     "a matrix's message": (matrix, "matrix.m", 0),
 }
