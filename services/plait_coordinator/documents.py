@@ -3,7 +3,15 @@
 from importlib.metadata import version
 from typing import Any
 
-from plait.api.schemas import Awaited, Job, Manifest, ManifestAttempt, ManifestTask, TaskStatus
+from plait.api.schemas import (
+    Awaited,
+    Job,
+    Manifest,
+    ManifestAttempt,
+    ManifestTask,
+    SumsUsed,
+    TaskStatus,
+)
 from plait.api.work import Assignment, TaskId
 from plait_coordinator.coordinator import Coordinator
 from plait_coordinator.lifecycle.state import JobState
@@ -35,6 +43,7 @@ def job_document(coordinator: Coordinator, job: StoredJob) -> Job:
         ended_at=state.ended_at,
         resumed_from=submission.resumed_from,
         spec=_spec(submission),
+        sums=_sums(job),
     )
 
 
@@ -54,6 +63,7 @@ def manifest(coordinator: Coordinator, job: StoredJob) -> Manifest:
         warnings=list(state.warnings),
         result_sha256=result.sha256 if result else None,
         artifacts=blobs.listing(job.id, "artifact"),
+        sums=_sums(job),
     )
 
 
@@ -74,7 +84,12 @@ def assignment(coordinator: Coordinator, job: StoredJob, task: TaskId) -> Assign
         submitted_by=submission.submitted_by,
         redis_url=coordinator.redis.url_for(task),
         count_rows=bool(submission.registered_rows),
+        sums=spec.sums,
     )
+
+
+def _sums(job: StoredJob) -> SumsUsed | None:
+    return "plain" if job.submission.spec.sums == "plain" else job.state.sums
 
 
 def _waited_for(state: JobState, rank: int) -> Awaited:

@@ -1,7 +1,7 @@
 import pytest
 
 from plait.api.errors import ApiError
-from plait.errors import DataError, PeerError, RedisFullError, TransportError
+from plait.errors import DataError, PeerError, RedisFullError, SecurityError, TransportError
 from plait.task import HandOver
 from plait_worker.task.outcomes import outcome_of
 
@@ -19,6 +19,7 @@ def wrapped(cause):
         (PeerError("job", 2, "died"), "interrupted", 2),
         (wrapped(PeerError("job", 2, "died")), "interrupted", 2),
         (TransportError("gone"), "interrupted", None),
+        (wrapped(SecurityError("altered")), "failed", None),
         (RedisFullError("full"), "failed", None),
         (ApiError("the attempt is over", 409), "stopped", None),
         (ApiError("no such file", 422), "failed", None),
@@ -28,6 +29,13 @@ def wrapped(cause):
 def test_only_accidents_lead_to_another_attempt(error, ending, peer):
     outcome = outcome_of(error, is_open=True)
     assert (outcome.ending, outcome.peer) == (ending, peer)
+
+
+def test_a_security_error_is_the_cause_whatever_follows_from_it():
+    error = PeerError("job", 2, "left")
+    error.__context__ = SecurityError("altered")
+    outcome = outcome_of(error, is_open=False)
+    assert (outcome.ending, outcome.kind, outcome.message) == ("failed", "SecurityError", "altered")
 
 
 @pytest.mark.parametrize("error", [KeyError("Ada"), wrapped(KeyError("Ada"))])

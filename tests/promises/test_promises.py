@@ -129,7 +129,14 @@ def test_a_stored_state_folder_opens_whole(stored, tmp_path, redis_url):
         [weight] = regression.predict([{"flipper_length_mm": 200, "sex": "female"}])["predictions"]
         assert weight == pytest.approx(intercept + 200 * slope)
 
+        assert regression.manifest()["sums"] == "plain"
+
+        old_worker = cluster.http.get("/v1/workers").json()["items"][0]["id"]
+        beat = cluster.http.post(f"/v1/workers/{old_worker}/heartbeat", json={})
+        assert (beat.status_code, "upgrade the older" in beat.text) == (409, True)
+
         cluster.add_worker("north")
         resumed = jobs["descent"].resume()
         assert resumed.result() == client.submit(DESCENT).result()
         assert resumed.manifest()["attempts"][0]["from_step"] > 0
+        assert resumed.manifest()["sums"] == resumed.status().spec["sums"] == "plain"

@@ -68,7 +68,7 @@ def test_a_bad_database_url_is_refused_without_its_password(tmp_path, url):
 def test_what_one_site_registers_cannot_break_the_routes_of_others(enrolled):
     odd = {"name": "descent", "version": "0", "summary": "", "builtin": False}
     odd["params"] = {"additionalProperties": True, "type": 3}
-    known = {"protocol": 1, "site": "odd", "slots": 1, "version": "1", "policy": "open"}
+    known = {"protocol": 2, "site": "odd", "slots": 1, "version": "1", "policy": "open"}
 
     def register(host):
         body = json.dumps(known | {"host": host, "algorithms": [odd]})

@@ -19,7 +19,7 @@ CHECKS = [
     checks.content_type_conformance,
     checks.response_schema_conformance,
 ]
-REGISTRATION = {"protocol": 1, "site": "far", "host": "h", "slots": 1, "version": "1"}
+REGISTRATION = {"protocol": 2, "site": "far", "host": "h", "slots": 1, "version": "1"}
 REGISTRATION |= {"policy": "open", "algorithms": []}
 
 

@@ -74,6 +74,7 @@ def _summary(job: "Job") -> str:
         ("name", job.name),
         ("algorithm", job.algorithm),
         ("state", headline(job)),
+        ("sums", job.sums),
         ("step", job.step),
         ("checkpoint", job.checkpoint_step),
         ("resumed from", job.resumed_from),

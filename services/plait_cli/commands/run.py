@@ -126,6 +126,8 @@ def _show_result(handle: "JobHandle", as_json: bool, out: Path | None) -> None:
     from plait_cli.results import render
 
     job = watch(handle.follow())
+    if job.state == "succeeded" and job.sums:
+        say(f"sums: {job.sums}")
     for warning in job.warnings:
         say(f"Warning: {plain(warning)}")
     if job.error is not None and job.error.traceback:

@@ -23,6 +23,7 @@ function overview(job) {
     Attempt: job.attempt,
     Step: number(job.step),
     Checkpoint: job.checkpoint_step,
+    Sums: job.sums,
     Sent: bytes(job.metrics.bytes_sent),
     Resumes: job.resumed_from && link("jobs", job.resumed_from),
   });

@@ -6,7 +6,7 @@ The state is stored as JSON, so a field that is added here needs a default.
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from plait.api.schemas import FINAL_STATES, Failure, State, TaskPhase
+from plait.api.schemas import FINAL_STATES, Failure, State, SumsUsed, TaskPhase
 from plait.api.work import Progress
 
 
@@ -96,6 +96,12 @@ class JobState:
     @property
     def bytes_sent(self) -> int:
         return self.earlier_bytes + sum(task.progress.bytes_sent for task in self.tasks)
+
+    @property
+    def sums(self) -> SumsUsed | None:
+        """How the latest attempt's sums travel, once its tasks have said so."""
+        told = {task.progress.sums for task in self.tasks}
+        return "plain" if "plain" in told else "secure" if told == {"secure"} else None
 
     def is_live(self, attempt: int, rank: int) -> bool:
         """Whether what this task sends still counts."""

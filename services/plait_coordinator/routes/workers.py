@@ -60,12 +60,7 @@ async def register(
 ) -> Lease:
     """Join the cluster under an id that the worker chooses."""
     caller.require_site(registration.site)
-    if registration.protocol != PROTOCOL:
-        raise HTTPException(
-            409,
-            f"this worker (Plait {registration.version}) speaks protocol {registration.protocol} "
-            f"and the coordinator (Plait {version('plait')}) speaks {PROTOCOL}; upgrade the older",
-        )
+    _check_protocol(registration)
     known = coordinator.workers.members.get(id)
     if known is not None and known.registration.site != registration.site:
         raise HTTPException(409, f"worker {id!r} belongs to another site")
@@ -152,7 +147,17 @@ def _find_worker(coordinator: Coordinator, caller: Caller, id: str) -> Registere
     if (member := coordinator.workers.members.get(id)) is None:
         raise HTTPException(404, f"there is no worker {id!r}; it must register first")
     caller.require_site(member.registration.site)
+    _check_protocol(member.registration)  # It may have registered before an upgrade.
     return member
+
+
+def _check_protocol(registration: Registration) -> None:
+    if registration.protocol != PROTOCOL:
+        raise HTTPException(
+            409,
+            f"this worker (Plait {registration.version}) speaks protocol {registration.protocol} "
+            f"and the coordinator (Plait {version('plait')}) speaks {PROTOCOL}; upgrade the older",
+        )
 
 
 def _apply_report(coordinator: Coordinator, job: StoredJob, site: str, report: TaskReport) -> None:

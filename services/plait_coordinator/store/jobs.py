@@ -132,7 +132,9 @@ class JobStore:
 
 
 def _parse(row: sa.Row[Any]) -> StoredJob:
-    submission = _SUBMISSION.validate_python(row.submission)
+    # A job from before secure sums must go on as it began, or its result's last bits would change.
+    spec = {"sums": "plain"} | row.submission["spec"]
+    submission = _SUBMISSION.validate_python(row.submission | {"spec": spec})
     return StoredJob(row.number, submission, _STATE.validate_python(row.lifecycle))
 
 

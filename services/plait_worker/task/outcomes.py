@@ -4,7 +4,7 @@ import traceback
 
 from plait.api.errors import ApiError
 from plait.api.work import Outcome
-from plait.errors import GroupError, PeerError, PlaitError, RedisFullError
+from plait.errors import GroupError, PeerError, PlaitError, RedisFullError, SecurityError
 from plait.task import HandOver
 from plait_worker.task.reporter import clean
 
@@ -14,8 +14,11 @@ _ATTEMPT_IS_OVER = 409
 def outcome_of(error: BaseException, is_open: bool) -> Outcome:
     """Another library's error may quote a cell, so its text is sent only if the policy is open."""
     # Code between Plait and the algorithm may have wrapped the error in one of its own.
-    for cause in _chain(error):
+    # A `SecurityError` comes first, so that nothing that follows from it leads to a retry.
+    for cause in sorted(_chain(error), key=lambda each: not isinstance(each, SecurityError)):
         match cause:
+            case SecurityError():
+                return Outcome(ending="failed", kind="SecurityError", message=clean(str(cause)))
             case HandOver():
                 return Outcome(ending="handed_over")
             case ApiError(status=status) if status == _ATTEMPT_IS_OVER:

@@ -87,8 +87,8 @@ def _compute(setup: TaskSetup, algorithms: Mapping[str, Algorithm], reporter: Re
     )
     host.start(start)
 
-    told = work.model_dump(include={"algorithm", "params", "seed", "axis", "size"})
-    member = member_of(setup.site, policy, source, "auto", told | {"version": algorithm.version})
+    told = work.model_dump(include={"algorithm", "params", "seed", "axis", "size", "threads"})
+    member = member_of(setup.site, policy, source, work.sums, told | {"version": algorithm.version})
     # No timeout: the coordinator tells a lost rank from a slow one, by lease and stall limit.
     with join(
         work.redis_url, job, rank=rank, size=work.size, timeout=None, attempt=attempt, member=member
@@ -105,7 +105,7 @@ def _compute(setup: TaskSetup, algorithms: Mapping[str, Algorithm], reporter: Re
             seed=work.seed,
             checkpoint_seconds=work.checkpoint_seconds,
             policy=policy,
-            sums="auto",
+            sums=work.sums,
         )
     if result is not None:
         host.write_result(result)

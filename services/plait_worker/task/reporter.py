@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 
+from plait.api.schemas import SumsUsed
 from plait.api.work import Logged, Outcome, Progress
 from plait.collective import Group
 from plait.readers import Source
@@ -34,6 +35,7 @@ class Reporter:
     def __init__(self, channel: socket.socket, step: int) -> None:
         self.group: Group | None = None
         self.source: Source | None = None
+        self.sums: SumsUsed | None = None
         self.uploaded: Counter[str] = Counter()
         self.activity = 0
         self._usage_told = Usage()
@@ -94,6 +96,7 @@ class Reporter:
             step=self._step,
             activity=activity,
             bytes_sent=bytes_sent,
+            sums=self.sums,
             collective_seconds=group.channels.collective_seconds if group else 0.0,
             tail_lag=max(group.channels.tail_lags.copy().values(), default=0) if group else 0,
             metrics={clean(name): n if math.isfinite(n) else None for name, n in metrics},

@@ -14,6 +14,7 @@ from plait.spec.strict import FailFastModel, StrictModel
 State = Literal["queued", "running", "recovering", "succeeded", "failed", "cancelled"]
 FINAL_STATES: tuple[State, ...] = ("succeeded", "failed", "cancelled")
 TaskPhase = Literal["waiting", "starting", "running", "succeeded", "failed", "stopped"]
+SumsUsed = Literal["secure", "plain"]
 WorkerState = Literal["online", "draining", "lost"]
 
 Item = TypeVar("Item")
@@ -96,6 +97,7 @@ class Job(Document):
     ended_at: datetime | None
     resumed_from: str | None
     spec: dict[str, Any]
+    sums: SumsUsed | None = None
 
     @property
     def ended(self) -> bool:
@@ -176,6 +178,7 @@ class Manifest(Document):
     warnings: list[str]
     result_sha256: str | None
     artifacts: list[Artifact]
+    sums: SumsUsed | None = None
 
 
 class Dataset(Document):

@@ -9,11 +9,11 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from plait.api.schemas import AlgorithmInfo, Document
+from plait.api.schemas import AlgorithmInfo, Document, SumsUsed
 from plait.spec.job import Name
-from plait.spec.part import Axis, Part
+from plait.spec.part import Axis, Part, Sums
 
-PROTOCOL = 1
+PROTOCOL = 2
 DIGEST_HEADER = "Plait-SHA256"
 MAX_BODY_BYTES = 16 << 20
 
@@ -77,6 +77,7 @@ class Assignment(Document):
     submitted_by: str
     redis_url: str = Field(repr=False)
     count_rows: bool = False
+    sums: Sums = "plain"
 
 
 class Assignments(Document):
@@ -107,6 +108,7 @@ class Progress(Document):
     waiting_for: tuple[int, ...] = ()
     collective_seconds: float = Field(default=0.0, ge=0, lt=1e12)
     tail_lag: int = Field(default=0, ge=0, lt=2**63)
+    sums: SumsUsed | None = None
 
 
 class Outcome(Document):

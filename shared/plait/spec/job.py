@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from plait.spec.part import Axis
+from plait.spec.part import Axis, Sums
 from plait.spec.read import ReadOptions
 from plait.spec.strict import StrictModel, json_levels, validate
 
@@ -72,6 +72,10 @@ class JobSpec(StrictModel):
     )
     params: dict[str, Any] = Field(default_factory=dict)
     seed: int = Field(default=0, ge=0, lt=2**63)
+    sums: Sums = Field(
+        default="auto",
+        description="`auto` hides each site's own sums where it can. `secure` fails if it cannot.",
+    )
     name: str | None = Field(default=None, max_length=200)
     threads: int = Field(default=1, ge=1, le=1024, description="Compute threads in each task.")
     checkpoint_seconds: float = Field(
