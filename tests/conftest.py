@@ -26,7 +26,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
 # The session fixtures that start a cluster. Each pytest worker that uses one starts its own.
-SHARED_CLUSTERS = {"_shared_cluster", "_shared_scene", "enrolled"}
+SHARED_CLUSTERS = {"_shared_cluster", "_shared_scene", "enrolled", "strict_study"}
 
 
 @pytest.hookimpl(wrapper=True)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import plait
-from plait_cli.commands import cluster, datasets, doctor, jobs, predict, run, services
+from plait_cli.commands import cluster, datasets, doctor, jobs, predict, run, services, site
 
 # Plain help is several times quicker to show than Rich's, and plain tracebacks print no secrets.
 app = typer.Typer(
@@ -50,6 +50,10 @@ for _command in (
     services.coordinator,
     services.worker,
     services.token,
+    site.key,
+    site.approvals,
+    site.approve,
+    site.reject,
     doctor.doctor,
 ):
     app.command()(_command)

@@ -147,8 +147,11 @@ class LocalCluster:
             self._add("coordinator", partial(_serve_coordinator, settings, listener))
 
     def _start_workers(self, sites: Sequence[LocalSite]) -> None:
+        from plait.policy import load_policy
         from plait_worker import service, settings
 
+        if self._state is None and load_policy(self._policy).approval:
+            raise InputError("the rule `approval` needs `plait up --state DIR`, to keep decisions")
         fork_servers = preload.request_fork_servers(self._preloading, len(sites))
         for site, fork_server in zip(sites, fork_servers, strict=True):
             chosen = settings.WorkerSettings(
@@ -159,6 +162,7 @@ class LocalCluster:
                 slots=site.slots,
                 policy=self._policy,
                 audit_log=self._state and self._state / f"{site.name}.audit.jsonl",
+                state=self._state or self._scratch,
             )
             serve = partial(service.serve, chosen, fork_server=fork_server)
             with fork_server:

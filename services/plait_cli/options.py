@@ -85,4 +85,13 @@ Ca = Annotated[
     flag("--ca", "The certificate of a private CA.", metavar="FILE", exists=True, dir_okay=False),
 ]
 AsJson = Annotated[bool, flag("--json", "Print JSON and nothing else.")]
+SiteState = Annotated[
+    Path | None,
+    flag(
+        "--state",
+        "Where the site keeps its ledger and decisions; by default ~/.local/state/plait.",
+        metavar="DIR",
+        file_okay=False,
+    ),
+]
 JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]

@@ -60,6 +60,7 @@ def resume(coordinator: Coordinator, old: StoredJob, caller: str, key: str | Non
         submitted_by=caller,
         created_at=time.time(),
         resumed_from=old.id,
+        first_job=old.submission.first_job or old.id,
     )
     with store.transaction():
         coordinator.dispatcher.add(submission, old.state.resumed(_first_state(submission)), key)

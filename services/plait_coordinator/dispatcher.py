@@ -21,7 +21,7 @@ from plait_coordinator.lifecycle.rules import advance
 from plait_coordinator.lifecycle.state import JobState
 from plait_coordinator.metrics import Metrics
 from plait_coordinator.notifier import Notifier
-from plait_coordinator.placement import Planner, Requirements
+from plait_coordinator.placement import AwaitedApproval, Planner, Requirements
 from plait_coordinator.redis_monitor import RedisMonitor
 from plait_coordinator.store import CoordinatorStore
 from plait_coordinator.store.blobs import RESULT
@@ -57,6 +57,7 @@ class Dispatcher:
         self._new: list[str] = []
         self._planner, self._plan_expires = Planner([]), math.inf
         self._planned_for: object = None
+        self._may_need_approval = False
         self.restart_timers()
         # The last coordinator may have died between ending an attempt and clearing up after it.
         for job in store.jobs.last_ended(_RECENT_JOBS):
@@ -134,14 +135,27 @@ class Dispatcher:
                 self._plan_expires = min(self._plan_expires, job.state.not_before)
             elif isinstance(answer := self._planner.place(_requirements(job)), list):
                 self.waiting[job.id] = answer
+                if any(isinstance(awaited, AwaitedApproval) for awaited in answer):
+                    self._may_need_approval = True
             else:
                 for warning in self._redis.warnings:
                     self.apply(job.id, events.Warned(warning))
                 self.apply(job.id, answer)
         if jobs:
+            self._wake_approvers()
             busy = self.busy()
             offers = [replace(offer, busy=busy[offer.worker]) for offer in offers]
         self._planned_for = offers, self._redis.problem
+
+    def awaiting_approval(self, site: str) -> list[str]:
+        """The jobs that a site has to be asked about."""
+        return [
+            id
+            for id, reasons in self.waiting.items()
+            if any(isinstance(each, AwaitedApproval) and each.site == site for each in reasons)
+            and id in self.live
+            and site not in self.live[id].state.approved_at
+        ]
 
     def busy(self) -> Counter[str]:
         """How many tasks each worker holds."""
@@ -179,6 +193,12 @@ class Dispatcher:
                 about = {"job": job.id, "attempt": job.state.attempt or None, "rank": command.rank}
                 log.info("job %s: %s", job.id, command.message, extra=about)
         self._notifier.notify(job.id, *{task.worker for task in job.state.tasks if task.worker})
+        self._wake_approvers()
+
+    def _wake_approvers(self) -> None:
+        if self._may_need_approval:
+            members = self._roster.members.items()
+            self._notifier.notify(*(id for id, each in members if each.registration.needs_approval))
 
     def _record_inspection(self, job: StoredJob) -> None:
         """If the job inspected a registered dataset, store the outcome with that dataset."""
@@ -198,4 +218,4 @@ class Dispatcher:
 def _requirements(job: StoredJob) -> Requirements:
     anywhere = job.submission.dataset is None
     sites = tuple(None if anywhere else task.site for task in job.state.tasks)
-    return Requirements(job.submission.spec.algorithm, sites)
+    return Requirements(job.submission.spec.algorithm, sites, frozenset(job.state.approved_at))

@@ -12,8 +12,9 @@ from plait.api.schemas import (
     SumsUsed,
     TaskStatus,
 )
-from plait.api.work import Assignment, TaskId
+from plait.api.work import Assignment, Review, TaskId
 from plait_coordinator.coordinator import Coordinator
+from plait_coordinator.job_terms import terms_for
 from plait_coordinator.lifecycle.state import JobState
 from plait_coordinator.store.blobs import RESULT
 from plait_coordinator.store.jobs import StoredJob, Submission
@@ -69,14 +70,15 @@ def manifest(coordinator: Coordinator, job: StoredJob) -> Manifest:
 
 def assignment(coordinator: Coordinator, job: StoredJob, task: TaskId) -> Assignment:
     _, submission, state = job
-    spec, dataset = submission.spec, submission.dataset
+    spec = submission.spec
+    terms = terms_for(state.tasks[task.rank].site, submission, coordinator.store.blobs)
     return Assignment(
         task=task,
         size=len(state.tasks),
         algorithm=spec.algorithm,
         params=spec.params,
         part=submission.part(task.rank),
-        axis=dataset.axis if dataset else "rows",
+        axis=terms.axis,
         seed=spec.seed,
         threads=spec.threads,
         checkpoint_seconds=spec.checkpoint_seconds,
@@ -85,7 +87,16 @@ def assignment(coordinator: Coordinator, job: StoredJob, task: TaskId) -> Assign
         redis_url=coordinator.redis.url_for(task),
         count_rows=bool(submission.registered_rows),
         sums=spec.sums,
+        sites=terms.sites,
+        site_parts=terms.parts,
+        files=terms.files,
+        first_job=submission.first_job,
     )
+
+
+def review(coordinator: Coordinator, job: StoredJob, site: str) -> Review:
+    terms = terms_for(site, job.submission, coordinator.store.blobs)
+    return Review(job=job.id, submitted_by=job.submission.submitted_by, terms=terms)
 
 
 def _sums(job: StoredJob) -> SumsUsed | None:

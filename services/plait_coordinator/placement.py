@@ -2,7 +2,7 @@
 
 A job's tasks start together or not at all, and the oldest job goes first. A job that waits only for
 busy slots reserves the free ones that it needs, so that smaller jobs cannot starve it. A job that
-could not start even on an idle cluster reserves nothing.
+could not start even on an idle cluster reserves nothing, and nor does one that waits for approval.
 """
 
 from collections import Counter, defaultdict
@@ -23,6 +23,7 @@ class Offer:
     busy: int
     versions: Mapping[str, str]
     refused: frozenset[str] = frozenset()
+    needs_approval: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class Requirements:
 
     algorithm: str
     sites: tuple[str | None, ...]
+    approved_at: frozenset[str] = frozenset()
+
+
+class AwaitedApproval(Awaited):
+    """A site that has to be asked."""
 
 
 # Workers by site. The key None has them all.
@@ -43,13 +49,25 @@ class Planner:
     def __init__(self, offers: Sequence[Offer]) -> None:
         self._offers = _by_site(offers)
         self._free = {offer.worker: offer.slots - offer.busy for offer in offers}
-        self._pools: dict[tuple[str, bool], tuple[_Pool, list[_Pool]]] = {}
+        self._approving = frozenset(offer.site for offer in offers if offer.needs_approval)
+        self._pools: dict[tuple[str, bool, frozenset[str]], tuple[_Pool, list[_Pool]]] = {}
 
     def place(self, needs: Requirements) -> Placed | list[Awaited]:
         """A worker for each of the job's ranks, or what the job waits for."""
-        candidates, versions = self._candidates(needs.algorithm, None in needs.sites)
-        if shortages := self._shortages(needs, candidates):
-            return shortages
+        anywhere, unasked = None in needs.sites, self._approving - needs.approved_at
+        approvals: list[Awaited] = [
+            AwaitedApproval(site=site, reason=f"{_name(site)} has yet to give its approval")
+            for site in sorted(unasked)
+            if anywhere or site in needs.sites
+        ]
+        # A job that can run anywhere asks for approval only if the other sites are not enough.
+        barred = unasked if anywhere else frozenset()
+        candidates, versions = self._candidates(needs.algorithm, anywhere, barred)
+        shortages = self._shortages(needs, candidates)
+        if anywhere and shortages:
+            return approvals or shortages
+        if not anywhere and (approvals or shortages):
+            return approvals + shortages
         # Ranks that ran different versions of an algorithm could agree on a wrong answer.
         if not (pools := [pool for pool in versions if not self._shortages(needs, pool)]):
             name = needs.algorithm
@@ -68,10 +86,14 @@ class Planner:
             for site, n in short.items()
         ]
 
-    def _candidates(self, algorithm: str, anywhere: bool) -> tuple[_Pool, list[_Pool]]:
+    def _candidates(
+        self, algorithm: str, anywhere: bool, barred: frozenset[str]
+    ) -> tuple[_Pool, list[_Pool]]:
         """The workers that have an algorithm: all of them, and those of each version."""
-        if (algorithm, anywhere) not in self._pools:
-            candidates = [offer for offer in self._offers[None] if algorithm in offer.versions]
+        if (key := (algorithm, anywhere, barred)) not in self._pools:
+            candidates = [
+                o for o in self._offers[None] if algorithm in o.versions and o.site not in barred
+            ]
             if anywhere:
                 # A worker that would refuse is chosen only if all would, so the user sees why.
                 candidates = [
@@ -81,8 +103,8 @@ class Planner:
             pools = [
                 _by_site([o for o in candidates if o.versions[algorithm] == v]) for v in versions
             ]
-            self._pools[algorithm, anywhere] = _by_site(candidates), pools
-        return self._pools[algorithm, anywhere]
+            self._pools[key] = _by_site(candidates), pools
+        return self._pools[key]
 
     def _shortages(self, needs: Requirements, pool: _Pool) -> list[Awaited]:
         """What would hold the job up even if no other job ran."""

@@ -95,6 +95,7 @@ class WorkerRegistry:
                 busy.get(worker, 0),
                 {known.name: known.version for known in member.registration.algorithms},
                 frozenset(member.registration.refused),
+                member.registration.needs_approval,
             )
             for worker, member in self.members.items()
             if self._takes_tasks(member)

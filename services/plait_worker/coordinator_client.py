@@ -11,6 +11,7 @@ from plait.api.connection import Connection
 from plait.api.errors import ApiError, UnreachableError
 from plait.api.work import Assignments, Heartbeat, Lease, Registration
 from plait.errors import PlaitError
+from plait_worker.reviews import Reviews
 from plait_worker.settings import WorkerSettings
 from plait_worker.slots import Slots
 
@@ -25,11 +26,13 @@ _LONGEST_POLL = 20.0
 class CoordinatorClient:
     """Retries each call while the coordinator is down. Meanwhile the tasks keep running."""
 
-    def __init__(self, settings: WorkerSettings, slots: Slots, registration: Registration) -> None:
+    def __init__(
+        self, settings: WorkerSettings, slots: Slots, reviews: Reviews, registration: Registration
+    ) -> None:
         self.id = f"{settings.site[:64]}-{secrets.token_hex(4)}"
         self._route = f"/v1/workers/{self.id}"
         self._connection = Connection(settings.url, settings.token, settings.ca, patience=1.0)
-        self._slots = slots
+        self._slots, self._reviews = slots, reviews
         self._registration = registration
         self._lease = 0.0
         self._is_unreachable = self._has_left = False
@@ -56,6 +59,8 @@ class CoordinatorClient:
             self._slots.reconcile(assignments.items, self._lease)
             if assignments.tag != tag:
                 tag = assignments.tag
+                if self._registration.needs_approval:
+                    self._reviews.update(assignments.reviews)
                 self._slots.report_now.set()
 
     def leave(self) -> None:
@@ -66,7 +71,11 @@ class CoordinatorClient:
             self._connection.call("DELETE", self._route, patience=0)
 
     def _send_heartbeat(self) -> bool:
-        beat = Heartbeat(draining=self._slots.draining, tasks=self._slots.reports())
+        beat = Heartbeat(
+            draining=self._slots.draining,
+            tasks=self._slots.reports(),
+            verdicts=self._reviews.verdicts,
+        )
         self._renew("POST", f"{self._route}/heartbeat", beat)
         self._slots.confirm(beat.tasks)
         return bool(beat.tasks)

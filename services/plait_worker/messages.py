@@ -26,6 +26,8 @@ class TaskSetup(Document):
     token: str = Field(repr=False)
     ca: str | None
     lease: float
+    key: Path | None
+    state: Path
 
 
 class Usage(Document):

@@ -12,13 +12,17 @@ import threading
 from collections.abc import Callable
 from contextlib import closing
 from importlib.metadata import version
+from pathlib import Path
 
 from plait.api.schemas import AlgorithmInfo
 from plait.api.work import PROTOCOL, Registration
-from plait.errors import PolicyError
-from plait.policy import GUARDED, OPEN, Policy, load_policy
+from plait.errors import InputError, PolicyError
+from plait.policy import Policy, load_policy
+from plait_worker.approvals import Approvals
 from plait_worker.coordinator_client import CoordinatorClient
+from plait_worker.reviews import Reviews
 from plait_worker.settings import WorkerSettings
+from plait_worker.site_database import SiteDatabase, default_state_folder
 from plait_worker.slots import Slots
 
 log = logging.getLogger(__name__)
@@ -35,6 +39,10 @@ def serve(
     """
     logging.getLogger("httpx").setLevel(logging.WARNING)
     policy = load_policy(settings.policy)
+    _check_key(settings, policy)
+    database = SiteDatabase(settings.state or default_state_folder(), settings.site)
+    if policy.approval or policy.min_difference:
+        database.create()
     # Reasons to stop: a thread's error, or None. SimpleQueue is safe to use in a signal handler.
     stops: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -51,8 +59,11 @@ def serve(
         threading.Thread(target=run, name=work.__name__, daemon=True).start()
 
     def start() -> None:
+        reviews = Reviews(Approvals(database), policy, slots.report_now.set)
+        if policy.approval:
+            in_background(reviews.watch)
         client = CoordinatorClient(
-            settings, slots, _registration(settings, policy, slots.algorithms())
+            settings, slots, reviews, _registration(settings, policy, slots.algorithms())
         )
         in_background(slots.supervise_fork_server)
         client.register()
@@ -76,6 +87,24 @@ def serve(
         client.leave()
     if error is not None:
         raise error
+
+
+def _check_key(settings: WorkerSettings, policy: Policy) -> None:
+    if settings.key is None:
+        if policy.partners is not None:
+            raise InputError(
+                "the policy has `partners`, so the site needs a key of its own; "
+                "make one with `plait key FILE`, and give it as --key FILE"
+            )
+        return
+    from plait.secure import format_public_key, load_key  # This imports NumPy.
+
+    public = format_public_key(load_key(settings.key))
+    log.info("the site's public key is %s", public)
+    if (policy.partners or {}).get(settings.site, public) != public:
+        log.warning("`partners` gives this site another key, so its jobs will be refused")
+    if Path(settings.key).resolve().is_relative_to(Path(settings.data).resolve()):
+        log.warning("the key is in the data folder, which jobs can read; move it elsewhere")
 
 
 def _next_stop(stops: "queue.SimpleQueue[BaseException | None]") -> BaseException | None:
@@ -102,7 +131,8 @@ def _registration(
         host=socket.gethostname(),
         slots=settings.slots,
         version=version("plait"),
-        policy={OPEN: "open", GUARDED: "guarded"}.get(policy, "custom"),
+        policy=policy.name,
         algorithms=algorithms,
         refused=refused,
+        needs_approval=policy.approval,
     )

@@ -19,7 +19,10 @@ def cpu_count() -> int:
 
 @dataclass(frozen=True)
 class WorkerSettings:
-    """After SIGTERM, tasks have `grace` seconds to finish their step and checkpoint."""
+    """After SIGTERM, tasks have `grace` seconds to finish their step and checkpoint.
+
+    `key` is the file of the site's key, and `state` the folder for its ledger and decisions.
+    """
 
     url: str
     token: str = field(repr=False)
@@ -31,6 +34,8 @@ class WorkerSettings:
     ca: str | Path | None = None
     grace: float = 25.0
     audit_log: Path | None = None
+    key: Path | None = None
+    state: Path | None = None
 
     def __post_init__(self) -> None:
         if not re.fullmatch(NAME_PATTERN, self.site):

@@ -14,6 +14,7 @@ from plait_worker.launcher import ForkServerClient
 from plait_worker.messages import TaskSetup
 from plait_worker.running_task import RunningTask
 from plait_worker.settings import WorkerSettings
+from plait_worker.site_database import default_state_folder
 
 log = logging.getLogger(__name__)
 
@@ -112,6 +113,8 @@ class Slots:
             token=settings.token,
             ca=str(settings.ca) if settings.ca else None,
             lease=lease,
+            key=Path(settings.key).absolute() if settings.key else None,
+            state=Path(settings.state or default_state_folder()).absolute(),
         )
         task = assignment.task
         log.info("job %s, attempt %d, rank %d: started", *task, extra=task._asdict())

@@ -23,6 +23,7 @@ def pages(*names):
 LIBRARY = pages("groups", "matrices", "parameter-server", "tails")
 # These are followed by a test of their own: below, in the cluster's fixture, or in tests/torch.
 APART = pages("algorithms", "data-files", "deployment", "graph-embedding", "pytorch", "study")
+APART += pages("strict")
 OTHERS = [page for page in PAGES if to_follow(page) and page not in LIBRARY + APART]
 
 
@@ -52,6 +53,10 @@ def test_the_study_gives_the_pooled_fit(reader):
 
     model = json.loads((reader.clone / "study/results/model.json").read_text())
     assert_is_the_pooled_fit(model["result"])
+
+
+def test_strict_sites_approve_one_job_and_refuse_another(reader):
+    reader.follow(to_follow("docs/strict.md"))
 
 
 def test_a_site_is_enrolled_over_tls(reader):

@@ -8,6 +8,5 @@ def test_open_sites_use_plain_sums_and_the_job_says_so(cluster, study):
 
 
 def test_secure_sums_that_cannot_be_had_fail_the_job(cluster, study):
-    dataset = study["dataset"] | {"parts": study["dataset"]["parts"][:2]}
-    job = cluster.client.submit(study | {"dataset": dataset, "sums": "secure"}).wait()
+    job = cluster.client.submit(study | {"sums": "secure"}).wait()
     assert "`sums` is `secure`, but the job has fewer than 3 sites" in job.error.message

@@ -131,12 +131,13 @@ class WorkerProcess(Service):
 
 
 class Cluster:
-    """Keywords beyond `lease` are the coordinator's settings. Clients and workers share its `ca`.
+    """Other keywords are the coordinator's settings. Clients and workers share its `ca`.
 
     With PLAIT_TEST_DATABASE=postgres it has a PostgreSQL server of its own.
     """
 
-    def __init__(self, folder, redis_url, lease=2.0, **settings):
+    def __init__(self, folder, redis_url, lease=2.0, more_algorithms=None, **settings):
+        self.more_algorithms = more_algorithms or {}
         self.folder, self.redis_url, self.lease = Path(folder), redis_url, lease
         self.state = self.folder / "state"
         self.token = settings.setdefault("admin_token", os.urandom(12).hex())
@@ -147,7 +148,7 @@ class Cluster:
 
     def __enter__(self):
         points = {name: f"tests.support.trials:{name}" for name in TRIALS}
-        install_algorithms(self.folder / "packages", points)
+        install_algorithms(self.folder / "packages", points | self.more_algorithms)
         with self._exits:
             self._choose_database()
             self.start_coordinator()

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from plait_cli.logs import LogFormat, LogLevel, start_logging
-from plait_cli.options import DEFAULT_URL, Ca, Url, flag
+from plait_cli.options import DEFAULT_URL, Ca, SiteState, Url, flag
 from plait_cli.terminal import say, show
 from plait_coordinator.settings import Settings
 from plait_coordinator.settings import admin_token as stored_token
@@ -152,6 +152,17 @@ def worker(
         Path | None,
         flag("--audit-log", "By default in ~/.local/state/plait.", metavar="FILE", dir_okay=False),
     ] = None,
+    key: Annotated[
+        Path | None,
+        flag(
+            "--key",
+            "The site's key, from `plait key`.",
+            metavar="FILE",
+            exists=True,
+            dir_okay=False,
+        ),
+    ] = None,
+    state: SiteState = None,
     ready_file: Annotated[
         Path | None,
         flag(
@@ -176,6 +187,8 @@ def worker(
         redis_url=redis_url,
         ca=ca,
         audit_log=audit_log or _default_audit_log(site),
+        key=key,
+        state=state,
     )
     if ready_file is not None:
         ready_file.unlink(missing_ok=True)
@@ -191,8 +204,10 @@ def token(
 
 
 def _default_audit_log(site: str) -> Path | None:
+    from plait_worker.site_database import default_state_folder
+
     with suppress(OSError, RuntimeError):
-        folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "plait")
+        folder = default_state_folder()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             return folder / f"{site}.audit.jsonl"

@@ -29,7 +29,7 @@ function overview(job) {
   });
   const { error } = job;
   return section(null, figures,
-    error && notice("failed", error.site != null && `Rank ${error.rank} at ${error.site}: `, error.message, error.traceback && html("pre", {}, error.traceback)),
+    error && notice("failed", error.rank != null && `Rank ${error.rank} at ${error.site}: `, error.message, error.traceback && html("pre", {}, error.traceback)),
     job.waiting_for.map((awaited) => notice("queued", `Waiting: ${awaited.reason}`)),
     job.warnings.map((warning) => notice("warning", warning)),
   );

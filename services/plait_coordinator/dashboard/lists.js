@@ -6,13 +6,14 @@ import { badge, html, json, link, notice, section, table } from "./dom.js";
 import { bytes, date, number, runTime } from "./format.js";
 
 const title = (...children) => html("h1", {}, children);
+const isApproval = (awaited) => awaited.reason.endsWith("its approval");
 
 export const jobsPage = (cursor) => async () => {
   const page = await get(cursor ? `jobs?cursor=${encodeURIComponent(cursor)}` : "jobs");
   const columns = [
     ["Job", (job) => link("jobs", job.id, job.name ?? job.id)],
     ["Algorithm", (job) => job.algorithm],
-    ["State", (job) => badge(job.state)],
+    ["State", (job) => [badge(job.state), job.waiting_for.some(isApproval) && " for approval"]],
     ["Submitted", (job) => date(job.created_at)],
     ["Run time", runTime, true],
     ["Attempt", (job) => job.attempt, true],

@@ -52,6 +52,14 @@ class WorkerGone:
 
 
 @dataclass(frozen=True)
+class Reviewed:
+    """A site has approved of a waiting job, unless it gives a `refusal`."""
+
+    site: str
+    refusal: str | None
+
+
+@dataclass(frozen=True)
 class Warned:
     message: str
 
@@ -78,6 +86,7 @@ Event = (
     | CheckpointStored
     | Ended
     | WorkerGone
+    | Reviewed
     | Warned
     | Cancelled
     | Ticked

@@ -50,6 +50,8 @@ def advance(job: JobState, event: events.Event, now: float, lease: float) -> Cha
             return _end_task(job, rank, outcome, now, lease)
         case events.WorkerGone(worker, left):
             return _lose_worker(job, worker, left, now)
+        case events.Reviewed(site, refusal):
+            return _review(job, site, refusal, now)
         case events.Warned(message):
             return _warn(job, message)
         case events.Cancelled():
@@ -59,6 +61,17 @@ def advance(job: JobState, event: events.Event, now: float, lease: float) -> Cha
         case events.CoordinatorBack():
             waiting = job.interruption and replace(job.interruption, deadline=now + lease)
             return replace(job, moved_at=now, not_before=0.0, interruption=waiting), []
+
+
+def _review(job: JobState, site: str, refusal: str | None, now: float) -> Change:
+    if not job.needs_workers or site in job.approved_at:
+        return job, []
+    if refusal is not None:
+        rank = next((rank for rank, task in enumerate(job.tasks) if task.site == site), None)
+        error = Failure(kind="PolicyError", message=refusal, site=site, rank=rank)
+        return finish(job, "failed", now, error)
+    note = RecordEvent("approved", f"site {site!r} approved the job")
+    return replace(job, approved_at=(*job.approved_at, site)), [note]
 
 
 def _start_attempt(job: JobState, slots: tuple[tuple[str, str], ...], now: float) -> Change:

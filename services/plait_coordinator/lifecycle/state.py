@@ -79,6 +79,7 @@ class JobState:
     error: Failure | None = None
     warnings: tuple[str, ...] = ()
     ended_at: float | None = None
+    approved_at: tuple[str, ...] = ()
 
     @property
     def attempt(self) -> int:

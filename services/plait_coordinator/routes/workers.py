@@ -15,8 +15,8 @@ from plait.api.work import PROTOCOL, Assignments, Heartbeat, Lease, Registration
 from plait.spec.job import Name
 from plait_coordinator import curves
 from plait_coordinator.coordinator import Coordinator
-from plait_coordinator.documents import assignment
-from plait_coordinator.lifecycle.events import Ended, Progressed, WorkerGone
+from plait_coordinator.documents import assignment, review
+from plait_coordinator.lifecycle.events import Ended, Progressed, Reviewed, WorkerGone
 from plait_coordinator.notifier import WORKERS
 from plait_coordinator.routes.dependencies import (
     CAN_READ,
@@ -94,6 +94,12 @@ async def heartbeat(
     for (job_id, attempt, rank), report in reports.items():
         if job_id in jobs and jobs[job_id].state.was_given(id, attempt, rank):
             _apply_report(coordinator, live.get(job_id, jobs[job_id]), site, report)
+    if beat.verdicts:
+        asked = set(coordinator.dispatcher.awaiting_approval(site))
+        for verdict in beat.verdicts:
+            if verdict.job in asked:
+                coordinator.dispatcher.apply(verdict.job, Reviewed(site, verdict.refusal))
+                changed = True
     if changed or any(report.outcome for report in beat.tasks):
         coordinator.workers_changed()
     return Lease(seconds=coordinator.workers.lease)
@@ -108,11 +114,16 @@ async def poll_assignments(
     tag: str = "",
     wait: Wait = 0,
 ) -> StreamingResponse:
-    """All the tasks that the worker should run, once they differ from those of `tag`."""
+    """The worker's tasks and its site's jobs to approve, once they differ from those of `tag`."""
     member = _find_worker(coordinator, caller, id)
+    site, needs_approval = member.registration.site, member.registration.needs_approval
+
+    def to_review() -> list[str]:
+        return coordinator.dispatcher.awaiting_approval(site) if needs_approval else []
 
     def current_tag() -> str:
-        return hashlib.sha256(repr(coordinator.dispatcher.tasks_of(id)).encode()).hexdigest()[:16]
+        listed = [*coordinator.dispatcher.tasks_of(id), *to_review()]
+        return hashlib.sha256(repr(listed).encode()).hexdigest()[:16]
 
     async def watch_for_disconnect() -> None:
         while (await request.receive())["type"] != "http.disconnect":
@@ -129,6 +140,7 @@ async def poll_assignments(
     if (holder := coordinator.workers.members.get(id)) is not None:
         caller.require_site(holder.registration.site)
     jobs, tasks = dict(coordinator.dispatcher.running), coordinator.dispatcher.tasks_of(id)
+    waiting = [coordinator.dispatcher.live[job] for job in to_review()]
 
     async def stream(tag: str) -> AsyncIterator[str]:
         # Each assignment repeats the job's params, so the whole may be too large to build at once.
@@ -137,6 +149,10 @@ async def poll_assignments(
             yield (
                 "," * bool(number) + assignment(coordinator, jobs[task.job], task).model_dump_json()
             )
+            await asyncio.sleep(0)
+        yield '],"reviews":['
+        for number, job in enumerate(waiting):
+            yield "," * bool(number) + review(coordinator, job, site).model_dump_json()
             await asyncio.sleep(0)
         yield "]}"
 

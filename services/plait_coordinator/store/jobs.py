@@ -28,6 +28,8 @@ class Submission:
     resumed_from: str | None = None
     registered_rows: dict[str, dict[str, int]] = field(default_factory=dict)
     """For a registered dataset, the rows that each part had then, by site and path."""
+    first_job: str | None = None
+    """For a resumed job, the one with which the line of resumes began."""
 
     @cached_property
     def shares(self) -> list[tuple[PartSpec, int]]:

@@ -5,6 +5,7 @@ never held in memory, a half-written one is never sent, and a broken transfer ca
 """
 
 import errno
+import hashlib
 import logging
 import math
 import os
@@ -20,8 +21,9 @@ from pydantic import RootModel
 from plait.api.connection import Connection
 from plait.api.errors import ApiError, UnreachableError
 from plait.api.work import Start
-from plait.errors import PlaitError
+from plait.errors import PlaitError, SecurityError
 from plait_worker.messages import TaskSetup
+from plait_worker.task.checkpoints import CheckpointSeal
 from plait_worker.task.reporter import Reporter
 
 log = logging.getLogger(__name__)
@@ -41,7 +43,9 @@ class WorkerHost:
     def __init__(self, setup: TaskSetup, reporter: Reporter) -> None:
         self.stopping = False
         self._route = setup.assignment.task.route
-        self._has_checkpoint = setup.assignment.checkpoint_step is not None
+        self.seal = CheckpointSeal(setup.assignment, None, None)
+        self._checkpoint_step = setup.assignment.checkpoint_step
+        self._uploads = setup.assignment.files
         self._checkpoint: IO[bytes] | None = None
         self._lease = setup.lease
         self._reporter = reporter
@@ -83,8 +87,11 @@ class WorkerHost:
         """
         self._checkpoint = None
         try:
-            with self._upload(f"checkpoints/{step}", self._lease * self.stopping) as file:
-                yield file
+            with (
+                self._upload(f"checkpoints/{step}", self._lease * self.stopping) as file,
+                self.seal.writer(file, step) as sink,
+            ):
+                yield sink
             self._is_skipping = False
         except UnreachableError as error:
             if not self._is_skipping:
@@ -92,17 +99,29 @@ class WorkerHost:
             self._is_skipping = True
 
     def read_checkpoint(self) -> AbstractContextManager[IO[bytes]] | None:
-        return self._reread_checkpoint() if self._has_checkpoint else None
+        step = self._checkpoint_step
+        return None if step is None else self._reread_checkpoint(step)
 
     @contextmanager
     def read_input(self, name: str, job: str | None) -> Iterator[IO[bytes]]:
         query = None if job is None else {"source": job}
         with self._download(f"inputs/{quote(name, safe='')}", query) as file:
+            if job is None and name in self._uploads:
+                file.seek(0)
+                digest = hashlib.sha256()
+                while block := file.read(_MAX_BYTES_IN_MEMORY):
+                    digest.update(block)
+                if digest.hexdigest() != self._uploads[name]:
+                    raise SecurityError(f"the file {name!r} is not the one that the job came with")
+                file.seek(0)
             yield file
 
     @contextmanager
-    def _reread_checkpoint(self) -> Iterator[IO[bytes]]:
-        self._checkpoint = self._checkpoint or self._download("checkpoint", None)
+    def _reread_checkpoint(self, step: int) -> Iterator[IO[bytes]]:
+        if self._checkpoint is None:
+            stored = self._download("checkpoint", None)
+            with _explain_full_disk():
+                self._checkpoint = self.seal.open(stored, step, _SpoolFile(_MAX_BYTES_IN_MEMORY))
         self._checkpoint.seek(0)
         yield self._checkpoint
 

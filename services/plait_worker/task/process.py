@@ -10,17 +10,22 @@ from collections.abc import Mapping
 from contextlib import suppress
 from importlib import import_module
 
-from plait.api.work import Outcome, Start
-from plait.collective import join
+from plait.api.work import Outcome, Review, Start
+from plait.collective import Group, join
 from plait.errors import DataError, InputError
 from plait.federation import FederatedTable
 from plait.policy import OPEN, Policy
 from plait.readers import FileSource, Source, source_of_part
 from plait.readers.paths import is_out_of_memory, out_of_memory
-from plait.task import Algorithm, member_of, run_task
+from plait.secure import load_key
+from plait.task import Algorithm, run_task
 from plait_worker.messages import TaskSetup
+from plait_worker.site_database import SiteDatabase
 from plait_worker.task import environment
+from plait_worker.task.checkpoints import CheckpointSeal
+from plait_worker.task.differences import LEDGER_ID, DifferenceCheck
 from plait_worker.task.host import WorkerHost
+from plait_worker.task.membership import check_assignment, check_members, member_for
 from plait_worker.task.outcomes import outcome_of
 from plait_worker.task.reporter import LogHandler, PrintedLines, Reporter
 
@@ -74,6 +79,7 @@ def _compute(setup: TaskSetup, algorithms: Mapping[str, Algorithm], reporter: Re
     if (algorithm := algorithms.get(work.algorithm)) is None:
         raise InputError(f"the algorithm {work.algorithm!r} is no longer installed")
     policy.check_algorithm(setup.site, algorithm.name, builtin=algorithm.builtin)
+    check_assignment(setup)
     environment.limit_threads(work.threads, algorithm)
     source = reporter.source = source_of_part(work.part, setup.data) if work.part else None
     if source is not None:
@@ -87,13 +93,15 @@ def _compute(setup: TaskSetup, algorithms: Mapping[str, Algorithm], reporter: Re
     )
     host.start(start)
 
-    told = work.model_dump(include={"algorithm", "params", "seed", "axis", "size", "threads"})
-    member = member_of(setup.site, policy, source, work.sums, told | {"version": algorithm.version})
+    key = load_key(setup.key) if setup.key else None
+    host.seal = CheckpointSeal(work, key, start.fingerprint)
+    member = member_for(setup, algorithm, source, key)
     # No timeout: the coordinator tells a lost rank from a slow one, by lease and stall limit.
     with join(
         work.redis_url, job, rank=rank, size=work.size, timeout=None, attempt=attempt, member=member
     ) as group:
         reporter.group = group
+        check_members(group, setup.site, work)
         if source is not None:
             source.check_shares()
         result = run_task(
@@ -101,7 +109,7 @@ def _compute(setup: TaskSetup, algorithms: Mapping[str, Algorithm], reporter: Re
             work.params,
             group=group,
             host=host,
-            data=FederatedTable(group, source, policy, work.axis) if source else None,
+            data=_table(setup, group, source) if source else None,
             seed=work.seed,
             checkpoint_seconds=work.checkpoint_seconds,
             policy=policy,
@@ -109,6 +117,16 @@ def _compute(setup: TaskSetup, algorithms: Mapping[str, Algorithm], reporter: Re
         )
     if result is not None:
         host.write_result(result)
+
+
+def _table(setup: TaskSetup, group: Group, source: Source) -> FederatedTable:
+    work = setup.assignment
+    table = FederatedTable(group, source, setup.policy, work.axis)
+    if any(member.about.get(LEDGER_ID) for member in group.members):
+        review = Review(job=work.task.job, submitted_by=work.submitted_by, terms=work.terms)
+        check = DifferenceCheck(group, table, source, review, SiteDatabase(setup.state, setup.site))
+        table.gate.check_rows, table.gate.check_sites = check.check_rows, check.check_sites
+    return table
 
 
 def _fingerprint(source: Source, policy: Policy) -> str | None:

@@ -5,6 +5,8 @@ worker should be running, and a worker repeats a report until it gets an answer.
 any call to be lost or made twice.
 """
 
+import hashlib
+import json
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -53,6 +55,7 @@ class Registration(_FromWorker):
     policy: str
     algorithms: list[AlgorithmInfo] = Field(max_length=1000)
     refused: list[str] = Field(default_factory=list, max_length=1000)
+    needs_approval: bool = False
 
 
 class Lease(Document):
@@ -61,8 +64,45 @@ class Lease(Document):
     seconds: float
 
 
+class JobTerms(Document):
+    """What a job computes, as one site sees it. A resumed job has the same terms.
+
+    `sites` is sorted. `parts` has the first share of each of this site's parts, and `files` the
+    SHA-256 of each uploaded file that the params name.
+    """
+
+    algorithm: str
+    params: dict[str, Any]
+    seed: int
+    sums: Sums
+    axis: Axis
+    sites: list[str]
+    parts: list[Part]
+    files: dict[str, str]
+
+    def digest(self) -> str:
+        # Sites store this. Leaving out defaults keeps it the same when a part gains an option.
+        terms = self.model_dump(mode="json", exclude_defaults=True)
+        return hashlib.sha256(json.dumps(terms, sort_keys=True).encode()).hexdigest()
+
+
+class Review(Document):
+    """A job that waits for a site's approval."""
+
+    job: str
+    submitted_by: str
+    terms: JobTerms
+
+
+class Verdict(Document):
+    """A site's answer to a review. It approves unless it gives a `refusal`."""
+
+    job: str
+    refusal: str | None = Field(default=None, max_length=8000)
+
+
 class Assignment(Document):
-    """All that a worker needs to run a task."""
+    """All that a worker needs to run a task. A resumed job descends from `first_job`."""
 
     task: TaskId
     size: int
@@ -78,13 +118,22 @@ class Assignment(Document):
     redis_url: str = Field(repr=False)
     count_rows: bool = False
     sums: Sums = "plain"
+    sites: list[str] = Field(default_factory=list)
+    site_parts: list[Part] = Field(default_factory=list)
+    files: dict[str, str] = Field(default_factory=dict)
+    first_job: str | None = None
+
+    @property
+    def terms(self) -> JobTerms:
+        return JobTerms(**vars(self), parts=self.site_parts)
 
 
 class Assignments(Document):
-    """The tasks that a worker should be running. `tag` changes when they do."""
+    """The tasks that a worker should run, and the jobs that wait for its site. `tag` names both."""
 
     tag: str
     items: list[Assignment]
+    reviews: list[Review] = Field(default_factory=list)
 
 
 class Start(_FromWorker):
@@ -157,3 +206,4 @@ class Heartbeat(_FromWorker):
 
     draining: bool = False
     tasks: list[TaskReport] = Field(default_factory=list, max_length=10_000)
+    verdicts: list[Verdict] = Field(default_factory=list, max_length=10_000)

@@ -204,6 +204,8 @@ class FederatedTable:
     def frame(self, names: Sequence[str]) -> pl.DataFrame:
         """This part's rows that pass `where`, as they were read."""
         kept, frame = self.mask(), self.columns.frame(list(names))
+        if self.gate.check_rows:
+            self.gate.check_rows(kept, {c.name: c.is_not_null().to_numpy() for c in frame})
         return frame if kept.all() or not frame.width else frame.filter(pl.Series(kept))
 
     def edges(self, *, weighted: bool = True) -> Edges:

@@ -113,6 +113,11 @@ class Contents:
         pieces = [self._sparse(table, names) for table in self._tables]
         return pieces[0] if len(pieces) == 1 else csr_array(vstack(pieces))
 
+    def row_texts(self) -> Iterator[pl.Series]:
+        """Each row as one text, in batches, by which to recognise it in another job."""
+        for table in self._tables:
+            yield from table.row_texts()
+
     def place(self, row: int) -> str:
         """The site, file and line of a row."""
         for table in self._tables:

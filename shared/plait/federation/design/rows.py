@@ -129,12 +129,15 @@ class RowSelection:
             gaps = np.zeros(self.rows, bool)
             gaps[np.searchsorted(self.plain.indptr, entries, side="right") - 1] = True
             self._treat(gaps, "a feature", missing, needed=False)
+        present = self._present() if self.gate.check_rows else {}
         self._read = {}
         self._agree_on_rows()
         for variable, faults in undefined:
             self._refuse(faults, f"{variable.label} is not a finite number; `where` can skip rows")
         if weights in self.values:
             self._refuse(np.asarray(self.values[weights]) < 0, "a weight is negative")
+        if self.gate.check_rows:
+            self.gate.check_rows(self.kept, present)
         self.gate.people, self.gate.has_rows_in_use = self.columns.people()[self.kept], True
         if not self.kept.all():
             for variable, values in self.values.items():
@@ -177,6 +180,11 @@ class RowSelection:
             readings = {name: r for name, r in readings.items() if r.form != "stored"}
         for frame in self.columns.batches(readings):
             yield from ((series.name, values_of(series)) for series in frame)
+
+    def _present(self) -> dict[str, Mask]:
+        """For each column that this rank's variables use, the rows that have a value."""
+        names = dict.fromkeys(name for v in self.values for name in names_in(v.expression))
+        return {name: ~is_missing(self._read[name]) for name in names}
 
     def _gaps(self, variable: Variable, values: Values) -> tuple[Mask | None, Mask | None]:
         """Rows where a value is missing, and rows where the expression itself fails, as log(0)."""

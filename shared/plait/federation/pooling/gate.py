@@ -9,13 +9,13 @@ apply to pooled counts, and each site judges those to which it has added some ro
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from plait.arrays import Floats, triangular
+from plait.arrays import Floats, Mask, triangular
 from plait.collective import Group
 from plait.errors import DataError
 from plait.federation.pooling.level_table import Count, LevelTable
@@ -31,7 +31,9 @@ Levels = Mapping[str, Mapping[Any, int]]
 class Gate:
     """One task's gate. Whatever sends or checks counts is collective: all ranks call it together.
 
-    `people` are those of the rows that were last put to use.
+    `people` are those of the rows that were last put to use. Where a site keeps a ledger, every
+    rank has two more collective checks. `check_rows` gets the rows that are put to use and, for
+    each column that is summed, the rows with a value. `check_sites` gets the sites that have rows.
     """
 
     def __init__(self, group: Group, site: str, policy: Policy) -> None:
@@ -41,6 +43,8 @@ class Gate:
         self.is_pooled = False
         self.people = People()
         self.has_rows_in_use = False
+        self.check_rows: Callable[[Mask, Mapping[str, Mask]], None] | None = None
+        self.check_sites: Callable[[Collection[str]], None] | None = None
         self.revealed: list[str] = []
         self.warnings: list[str] = []
 
@@ -191,13 +195,16 @@ class Gate:
         is_enough = people >= max(limits.min_rows, 1)
         parts = self.reveal(what, [is_enough, [value] if is_enough or not rows else None])
         members = zip(self._group.members, parts, strict=True)
-        if len({member.site for member, (counts, _) in members if counts}) < limits.min_sites:
+        with_rows = {member.site for member, (counts, _) in members if counts}
+        if len(with_rows) < limits.min_sites:
             reason = (
                 f"fewer than {limits.min_sites} sites have {max(limits.min_rows, 1)} rows in use"
             )
             self._protection.accept_plain(self.site, self.policy, reason)
             self.is_pooled = False
             self._on_plain()
+        if self.check_sites:
+            self.check_sites(with_rows)
         if not self.is_pooled:
             self.check_size(rows)
         if value is None or all(told for _, told in parts):

@@ -100,16 +100,20 @@ def _counts_add_up(members: Members) -> bool:
     for site, told in members:
         by_site[site].append(told)
     for parts in by_site.values():
-        if len(parts) > 1 and any(told["limits"]["unit"] for told in parts):
+        has_people = len(parts) > 1 and any(told["limits"]["unit"] for told in parts)
+        if has_people or parts_overlap(parts):
             return False
-        readers: dict[bytes, list[Mapping[str, Any]]] = defaultdict(list)
-        for told in parts:
-            for file in told["files"]:
-                readers[file].append(told["part"])
-        for first, *others in readers.values():
-            shares = {first["share"], *(other["share"] for other in others)}
-            if len(shares) <= len(others) or any(
-                o != {**first, "share": o["share"]} for o in others
-            ):
-                return False
     return True
+
+
+def parts_overlap(parts: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether two of a site's ranks read one file, other than as different shares of one part."""
+    readers: dict[bytes, list[Mapping[str, Any]]] = defaultdict(list)
+    for told in parts:
+        for file in told["files"]:
+            readers[file].append(told["part"])
+    for first, *others in readers.values():
+        shares = {first["share"], *(other["share"] for other in others)}
+        if len(shares) <= len(others) or any(o != {**first, "share": o["share"]} for o in others):
+            return True
+    return False

@@ -101,15 +101,22 @@ class Columns:
 
     def people(self) -> People:
         """Who each of this part's rows is, by the policy's `unit`. Rows without an id are one."""
-        policy, contents = self._gate.policy, self._source.open()
-        if policy.unit is None or not contents.rows:
-            return People()
         if self._people is None:
-            if (name := Names([contents.names]).find(policy.unit)) is None:
-                policy.refuse_without_unit(self._source.site, repr(self._source.path))
-            ids = contents.frame({name: (name, Reading("text"))}).to_series()
-            self._people = People(ids.rank("dense").fill_null(0).to_numpy())
+            ids, self._people = self.person_ids(), People()
+            if ids is not None and len(ids):
+                self._people = People(ids.rank("dense").fill_null(0).to_numpy())
         return self._people
+
+    def person_ids(self) -> pl.Series | None:
+        """The column that the policy's `unit` names, if it has one. It must stay at the site."""
+        policy, contents = self._gate.policy, self._source.open()
+        if policy.unit is None:
+            return None
+        if not contents.rows:
+            return pl.Series(dtype=pl.String)
+        if (name := Names([contents.names]).find(policy.unit)) is None:
+            policy.refuse_without_unit(self._source.site, repr(self._source.path))
+        return contents.frame({name: (name, Reading("text"))}).to_series()
 
     def keys(self, name: str) -> pl.Series:
         """A column by which to match rows. It may be one of the policy's `identifiers`."""

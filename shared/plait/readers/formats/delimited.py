@@ -1,7 +1,8 @@
 """Delimited text: CSV, TSV and the like."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 import polars as pl
@@ -18,6 +19,8 @@ from plait.readers.types.cells import Notation
 from plait.spec.read import ReadOptions
 
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe|gesamt|totale|totaal", re.IGNORECASE)
+
+_BATCH_ROWS = 50_000
 
 
 class DelimitedTable(Table):
@@ -61,6 +64,12 @@ class DelimitedTable(Table):
 
     def read(self, names: Sequence[str]) -> list[pl.Series]:
         return self._records.columns([self._positions[name] for name in names])
+
+    def row_texts(self) -> Iterator[pl.Series]:
+        data, offsets = self._records.data, self._records.offsets
+        for start in range(0, len(self.rows), _BATCH_ROWS):
+            spans = pairwise(offsets[start : start + _BATCH_ROWS + 1].tolist())
+            yield pl.Series([data[begin:end].decode() for begin, end in spans], dtype=pl.String)
 
     def narrow(self, rows: range) -> None:
         super().narrow(rows)

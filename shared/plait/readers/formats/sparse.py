@@ -1,7 +1,8 @@
 """Sparse tables: LIBSVM files and SciPy matrices."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,14 @@ class SparseTable(Table):
 
     def read(self, names: Sequence[str]) -> list[pl.Series]:
         return [pl.Series(column) for column in self.select(names).toarray(order="F").T]
+
+    def row_texts(self) -> Iterator[pl.Series]:
+        [labels], matrix = super().row_texts(), self._matrix
+        entries = (
+            f" {matrix.indices[begin:end].tolist()} {matrix.data[begin:end].tolist()}"
+            for begin, end in pairwise(matrix.indptr.tolist())
+        )
+        yield labels + pl.Series(entries, dtype=pl.String)
 
     def select(self, names: Sequence[str]) -> csr_array:
         """Some columns, still sparse."""

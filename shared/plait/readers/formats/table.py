@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import polars as pl
@@ -30,6 +31,14 @@ class Table(ABC):
     @abstractmethod
     def read(self, names: Sequence[str]) -> list[pl.Series]:
         """The cells of some columns, as the file holds them."""
+
+    def row_texts(self) -> Iterator[pl.Series]:
+        """Each row as one text, in batches. Read options must change it as little as possible."""
+        texts = pl.repeat("", len(self.rows), dtype=pl.String, eager=True)
+        for name in self.names:
+            with suppress(DataError):  # No job can use such a column.
+                texts = texts + " " + self.read([name])[0].cast(pl.String).fill_null("")
+        yield texts
 
     def is_numeric(self, name: str) -> bool:
         """Whether the format alone shows that a column holds numbers."""
