@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,6 +18,14 @@ def offer(worker, site, slots=1, busy=0, version="1", refused=()):
 
 def demand(*sites):
     return Requirements("fit", sites)
+
+
+def test_a_job_that_can_run_anywhere_asks_for_approval_only_if_it_must():
+    offers = [offer("w1", "a"), replace(offer("w2", "b"), needs_approval=True)]
+    assert place([demand(None)], offers) == [Placed((("w1", "a"),))]
+    both = demand(None, None)
+    assert reasons(*place([both], offers)) == ["site 'b' has yet to give its approval"]
+    assert isinstance(*place([replace(both, approved_at=frozenset("b"))], offers), Placed)
 
 
 def reasons(answer):

@@ -1,6 +1,7 @@
 """The rules `approval` and `analysts`, which the site `dale` has."""
 
 import json
+import signal
 
 import pytest
 from typer.testing import CliRunner
@@ -129,6 +130,15 @@ def test_a_job_without_a_dataset_runs_at_the_sites_that_do_not_ask(study):
     job = study.client.submit({"algorithm": "descent", "tasks": 3}).wait()
     assert job.attempt == 1
     assert "dale" not in {task.site for task in job.tasks}
+
+
+def test_a_decision_needs_no_worker_and_the_next_one_sees_it(study):
+    job = asked(study, study.client.submit(study.spec(study.new_files(WITH_DALE)[0], WITH_DALE)))
+    study.workers["dale"].signal(signal.SIGTERM)
+    study.workers["dale"].process.wait()
+    plait(study.state("dale"), "approve", job.id)
+    study.workers["dale"] = study.add_worker("dale")
+    assert (job.wait().state, job.status().attempt) == ("succeeded", 1)
 
 
 def ask(folder, site, job="j1", **changes):

@@ -76,6 +76,25 @@ def test_a_column_whose_gaps_hide_most_of_the_difference_is_refused(study):
     assert_refused(job, "with a value of 'sparse'")
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "params"),
+    [
+        ("describe", {"by": "ward"}),
+        ("glm", {"formula": "y ~ gappy + ward"}),
+        (
+            "linear",
+            {"label": "y", "loss": "squared", "features": ["x", "gappy"], "missing": "drop"},
+        ),
+        ("kmeans", {"columns": ["x", "gappy"], "k": 2, "missing": "drop"}),
+        ("pca", {"columns": ["x", "gappy"], "missing": "impute"}),
+    ],
+)
+def test_a_job_with_a_few_gaps_does_not_stand_in_its_own_way(study, algorithm, params):
+    name, _ = study.new_files()
+    for _ in range(2):
+        assert study.run(name, algorithm=algorithm, **params).error is None
+
+
 def test_parts_that_overlap_are_refused(study):
     name, tables = study.new_files()
     assert_refused(study.run(name, ash=[{}, {"read": {"skip_footer": 1}}]), "overlap")

@@ -82,9 +82,11 @@ def test_a_hub_that_tells_one_site_another_job_is_found_out(study):
             changes.clear()
             changes.update(change)
             assert_stopped_at_once(study.run(name, sites), "the ranks were given different jobs")
-        changes.clear()
-        changes["site_parts"] = [{"site": "elm", "path": "approved.csv"}]
-        assert_stopped_at_once(study.run(name, sites), "have other parts than it was told of")
+        own, other = ({"site": "elm", "path": path} for path in (name, "approved.csv"))
+        for parts, cause in [([other], "does not list"), ([own, other], "have other parts")]:
+            changes.clear()
+            changes["site_parts"] = parts
+            assert_stopped_at_once(study.run(name, sites), cause)
         changes.clear()
         assert study.run(name, sites).state == "succeeded"
 

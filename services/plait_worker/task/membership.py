@@ -23,8 +23,10 @@ from plait_worker.task.differences import LEDGER_ID
 def check_assignment(setup: TaskSetup) -> None:
     """Refuse a job that the site has not agreed to, before any file is opened."""
     work, policy = setup.assignment, setup.policy
-    if work.part is not None and work.part.site != setup.site:
-        raise SecurityError(f"site {setup.site!r} was given a part of site {work.part.site!r}")
+    if (part := work.part) is not None:
+        is_listed = part.model_copy(update={"share": 0}) in work.site_parts
+        if part.site != setup.site or not is_listed:
+            raise SecurityError(f"site {setup.site!r} was given a part that the job does not list")
     policy.check_analyst(setup.site, work.submitted_by)
     if policy.approval:
         approvals = Approvals(SiteDatabase(setup.state, setup.site))
