@@ -71,7 +71,10 @@ def manifest(coordinator: Coordinator, job: StoredJob) -> Manifest:
 def assignment(coordinator: Coordinator, job: StoredJob, task: TaskId) -> Assignment:
     _, submission, state = job
     spec = submission.spec
-    terms = terms_for(state.tasks[task.rank].site, submission, coordinator.store.blobs)
+    # Each of a thousand tasks would repeat a thousand parts, so only a site that asks gets them.
+    worker = coordinator.workers.members.get(state.tasks[task.rank].worker or "")
+    site = worker.registration.site if worker and worker.registration.needs_approval else None
+    terms = terms_for(site, submission, coordinator.store.blobs)
     return Assignment(
         task=task,
         size=len(state.tasks),

@@ -7,10 +7,11 @@ from plait_coordinator.store.jobs import Submission
 
 
 def terms_for(site: str | None, submission: Submission, blobs: BlobStore) -> JobTerms:
+    """Without a `site`, the terms list neither sites nor parts."""
     spec, dataset = submission.spec, submission.dataset
     firsts = (
         submission.part(rank)
-        for rank, (part, share) in enumerate(submission.shares)
+        for rank, (part, share) in enumerate(submission.shares if site else ())
         if part.site == site and share == 0
     )
     uploads = {
@@ -23,7 +24,7 @@ def terms_for(site: str | None, submission: Submission, blobs: BlobStore) -> Job
         seed=spec.seed,
         sums=spec.sums,
         axis=dataset.axis if dataset else "rows",
-        sites=sorted(dataset.sites) if dataset else [],
+        sites=sorted(dataset.sites) if dataset and site else [],
         parts=[part for part in firsts if part is not None],
         files={name: blob.sha256 for name, blob in uploads.items() if blob is not None},
     )

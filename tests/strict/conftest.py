@@ -27,10 +27,10 @@ class Study:
         self.workers = {site: self.add_worker(site, wait=False) for site in (*SITES, "dale")}
         cluster.wait_for_workers()
 
-    def add_worker(self, site, key=None, **settings):
+    def add_worker(self, site, key=None, more_rules=None, **settings):
         rules = {"base": "strict", "partners": self.partners, "algorithms": "all"}
         policy = self.folder / f"{site}.yaml"
-        policy.write_text(json.dumps(rules | _RULES.get(site, {})))
+        policy.write_text(json.dumps(rules | (more_rules or _RULES.get(site, {}))))
         (self.folder / site).mkdir(exist_ok=True)
         own = {"policy": str(policy), "key": key or self.folder / f"{site}.key", "slots": 4}
         own |= {"state": self.state(site)}

@@ -12,6 +12,8 @@ import pytest
 import statsmodels.formula.api as smf
 
 from plait.secure import SEALED_PREFIX, load_or_create_key
+from plait_worker.approvals import Approvals
+from plait_worker.site_database import SiteDatabase
 from tests.strict.conftest import SITES
 from tests.support.cluster import eventually
 from tests.support.gates import Gate
@@ -69,26 +71,36 @@ def test_a_hub_that_tells_one_site_another_job_is_found_out(study):
         if not request.url.path.endswith("/assignments"):
             return body
         answer = json.loads(body)
-        answer["items"] = [item | changes for item in answer.get("items", [])]
+        for item in answer.get("items", []):
+            item.update(changes, site_parts=changes.get("parts", item["site_parts"]))
+        for review in answer.get("reviews", []):
+            review["terms"].update(changes)
         return json.dumps(answer).encode()
 
-    with relay(study.cluster.url, alter) as url, extra_worker(study, "elm", url=url):
-        name, _ = study.new_files(sites := [*SITES, "elm"])
-        for change in [
-            {"params": {"formula": "y ~ x", "where": "row < 0"}},
-            {"seed": 1},
-            {"sums": "secure"},
-        ]:
-            changes.clear()
-            changes.update(change)
-            assert_stopped_at_once(study.run(name, sites), "the ranks were given different jobs")
-        own, other = ({"site": "elm", "path": path} for path in (name, "approved.csv"))
-        for parts, cause in [([other], "does not list"), ([own, other], "have other parts")]:
-            changes.clear()
-            changes["site_parts"] = parts
-            assert_stopped_at_once(study.run(name, sites), cause)
+    def run_approved(**told):
         changes.clear()
-        assert study.run(name, sites).state == "succeeded"
+        changes.update(told)
+        job = study.client.submit(study.spec(name, sites))
+        approvals = Approvals(SiteDatabase(study.state("elm"), "elm"))
+        approvals.decide(eventually(lambda: approvals.find(job.id)).digest, True)
+        return job.wait()
+
+    name, _ = study.new_files(sites := [*SITES, "elm"])
+    own, other = ({"site": "elm", "path": path} for path in (name, "other.csv"))
+    with (
+        relay(study.cluster.url, alter) as url,
+        extra_worker(study, "elm", url=url, more_rules={"approval": True}),
+    ):
+        for told, cause in [
+            ({"params": {"formula": "y ~ x", "where": "row < 0"}}, "were given different jobs"),
+            ({"seed": 1}, "were given different jobs"),
+            ({"sums": "secure"}, "were given different jobs"),
+            ({"parts": [other]}, "a part that it has not approved"),
+            ({"parts": [own, other]}, "other parts than it approved"),
+            ({"sites": ["ash", "birch", "elm"]}, "but they are ash, birch, cedar, elm"),
+        ]:
+            assert_stopped_at_once(run_approved(**told), cause)
+        assert run_approved().state == "succeeded"
 
 
 def counting(study, name, *gates):

@@ -5,7 +5,7 @@ import shutil
 from contextlib import AbstractContextManager, nullcontext
 from typing import IO
 
-from plait.api.work import Assignment
+from plait.api.work import Assignment, JobTerms
 from plait.errors import SecurityError
 from plait.secure import SEALED_PREFIX, SiteKey, open_stream, seal_stream
 
@@ -17,10 +17,12 @@ class CheckpointSeal:
     its checkpoints are not sealed.
     """
 
-    def __init__(self, work: Assignment, key: SiteKey | None, fingerprint: str | None) -> None:
+    def __init__(
+        self, work: Assignment, terms: JobTerms, key: SiteKey | None, fingerprint: str | None
+    ) -> None:
         self._key = key if work.part else None
         self._job, self._rank = work.first_job or work.task.job, work.task.rank
-        described = f"{work.terms.digest()} {work.size} {fingerprint}"
+        described = f"{terms.digest()} {work.size} {fingerprint}"
         self._digest = hashlib.sha256(described.encode()).hexdigest()[:32]
 
     def writer(self, sink: IO[bytes], step: int) -> AbstractContextManager[IO[bytes]]:

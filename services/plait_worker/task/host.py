@@ -43,7 +43,7 @@ class WorkerHost:
     def __init__(self, setup: TaskSetup, reporter: Reporter) -> None:
         self.stopping = False
         self._route = setup.assignment.task.route
-        self.seal = CheckpointSeal(setup.assignment, None, None)
+        self.seal = CheckpointSeal(setup.assignment, setup.assignment.terms, None, None)
         self._checkpoint_step = setup.assignment.checkpoint_step
         self._uploads = setup.assignment.files
         self._checkpoint: IO[bytes] | None = None

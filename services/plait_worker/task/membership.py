@@ -8,11 +8,12 @@ import json
 import os
 from dataclasses import replace
 
-from plait.api.work import Assignment
+from plait.api.work import JobTerms
 from plait.collective import Group
 from plait.errors import SecurityError
 from plait.readers import Source
 from plait.secure import Member, SiteKey
+from plait.spec.part import Part
 from plait.task import Algorithm, member_of
 from plait_worker.approvals import Approvals
 from plait_worker.messages import TaskSetup
@@ -23,14 +24,14 @@ from plait_worker.task.differences import LEDGER_ID
 def check_assignment(setup: TaskSetup) -> None:
     """Refuse a job that the site has not agreed to, before any file is opened."""
     work, policy = setup.assignment, setup.policy
-    if (part := work.part) is not None:
-        is_listed = part.model_copy(update={"share": 0}) in work.site_parts
-        if part.site != setup.site or not is_listed:
-            raise SecurityError(f"site {setup.site!r} was given a part that the job does not list")
+    if work.part is not None and work.part.site != setup.site:
+        raise SecurityError(f"site {setup.site!r} was given a part of site {work.part.site!r}")
     policy.check_analyst(setup.site, work.submitted_by)
     if policy.approval:
         approvals = Approvals(SiteDatabase(setup.state, setup.site))
         policy.check_approval(setup.site, *approvals.decisions([work.terms.digest()]))
+        if work.part and work.part.model_copy(update={"share": 0}) not in work.site_parts:
+            raise SecurityError(f"site {setup.site!r} was given a part that it has not approved")
 
 
 def member_for(
@@ -38,7 +39,7 @@ def member_for(
 ) -> Member:
     """The job's digest covers all that decides the result, but for the parts, which are `about`."""
     work, policy = setup.assignment, setup.policy
-    shared = {"algorithm", "seed", "axis", "size", "sites", "files", "threads", "checkpoint_step"}
+    shared = {"algorithm", "seed", "axis", "size", "files", "threads", "checkpoint_step"}
     job = work.model_dump(mode="json", include=shared)
     # As text, since the order of a mapping's keys may matter.
     job |= {"version": algorithm.version, "params": json.dumps(work.params)}
@@ -51,19 +52,25 @@ def member_for(
     return replace(member, about=about, key=key, partners=policy.partners)
 
 
-def check_members(group: Group, site: str, work: Assignment) -> None:
-    """Refuse a group whose sites, or whose parts at this site, are not those of the job's terms."""
+def actual_terms(group: Group, setup: TaskSetup) -> JobTerms:
+    """The job's terms, with the sites and parts that the members say they have."""
+    work, site = setup.assignment, setup.site
     if work.part is None:
-        return
-    if (sites := sorted({member.site for member in group.members})) != work.sites:
-        raise SecurityError(
-            f"site {site!r} was told that the job's sites are {', '.join(work.sites)}, "
-            f"but they are {', '.join(sites)}"
-        )
-    told = [
-        part.model_dump(mode="json") | {"share": share}
-        for part in work.site_parts
-        for share in range(part.shares)
-    ]
-    if [member.about["part"] for member in group.members if member.site == site] != told:
-        raise SecurityError(f"the tasks at site {site!r} have other parts than it was told of")
+        return work.terms
+    own = [member.about["part"] for member in group.members if member.site == site]
+    parts = [Part.model_validate(part) for part in own if part and part["share"] == 0]
+    sites = sorted({member.site for member in group.members})
+    if setup.policy.approval:
+        if sites != work.sites:
+            raise SecurityError(
+                f"site {site!r} approved a job of the sites {', '.join(work.sites)}, "
+                f"but they are {', '.join(sites)}"
+            )
+        approved = [
+            part.model_dump(mode="json") | {"share": share}
+            for part in work.site_parts
+            for share in range(part.shares)
+        ]
+        if own != approved:
+            raise SecurityError(f"the tasks at site {site!r} have other parts than it approved")
+    return work.terms.model_copy(update={"sites": sites, "parts": parts})

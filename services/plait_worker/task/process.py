@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from importlib import import_module
 
-from plait.api.work import Outcome, Review, Start
+from plait.api.work import JobTerms, Outcome, Review, Start
 from plait.collective import Group, join
 from plait.errors import DataError, InputError
 from plait.federation import FederatedTable
@@ -25,7 +25,7 @@ from plait_worker.task import environment
 from plait_worker.task.checkpoints import CheckpointSeal
 from plait_worker.task.differences import LEDGER_ID, DifferenceCheck
 from plait_worker.task.host import WorkerHost
-from plait_worker.task.membership import check_assignment, check_members, member_for
+from plait_worker.task.membership import actual_terms, check_assignment, member_for
 from plait_worker.task.outcomes import outcome_of
 from plait_worker.task.reporter import LogHandler, PrintedLines, Reporter
 
@@ -94,14 +94,14 @@ def _compute(setup: TaskSetup, algorithms: Mapping[str, Algorithm], reporter: Re
     host.start(start)
 
     key = load_key(setup.key) if setup.key else None
-    host.seal = CheckpointSeal(work, key, start.fingerprint)
     member = member_for(setup, algorithm, source, key)
     # No timeout: the coordinator tells a lost rank from a slow one, by lease and stall limit.
     with join(
         work.redis_url, job, rank=rank, size=work.size, timeout=None, attempt=attempt, member=member
     ) as group:
         reporter.group = group
-        check_members(group, setup.site, work)
+        terms = actual_terms(group, setup)
+        host.seal = CheckpointSeal(work, terms, key, start.fingerprint)
         if source is not None:
             source.check_shares()
         result = run_task(
@@ -109,7 +109,7 @@ def _compute(setup: TaskSetup, algorithms: Mapping[str, Algorithm], reporter: Re
             work.params,
             group=group,
             host=host,
-            data=_table(setup, group, source) if source else None,
+            data=_table(setup, terms, group, source) if source else None,
             seed=work.seed,
             checkpoint_seconds=work.checkpoint_seconds,
             policy=policy,
@@ -119,11 +119,11 @@ def _compute(setup: TaskSetup, algorithms: Mapping[str, Algorithm], reporter: Re
         host.write_result(result)
 
 
-def _table(setup: TaskSetup, group: Group, source: Source) -> FederatedTable:
+def _table(setup: TaskSetup, terms: JobTerms, group: Group, source: Source) -> FederatedTable:
     work = setup.assignment
     table = FederatedTable(group, source, setup.policy, work.axis)
     if any(member.about.get(LEDGER_ID) for member in group.members):
-        review = Review(job=work.task.job, submitted_by=work.submitted_by, terms=work.terms)
+        review = Review(job=work.task.job, submitted_by=work.submitted_by, terms=terms)
         check = DifferenceCheck(group, table, source, review, SiteDatabase(setup.state, setup.site))
         table.gate.check_rows, table.gate.check_sites = check.check_rows, check.check_sites
     return table

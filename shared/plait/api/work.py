@@ -102,7 +102,11 @@ class Verdict(Document):
 
 
 class Assignment(Document):
-    """All that a worker needs to run a task. A resumed job descends from `first_job`."""
+    """All that a worker needs to run a task.
+
+    Only a worker that needs approval gets `sites` and `site_parts`. A resumed job descends from
+    `first_job`.
+    """
 
     task: TaskId
     size: int
