@@ -35,6 +35,8 @@ class Usage(Document):
 
     files: list[str] = Field(default_factory=list)
     columns: list[str] = Field(default_factory=list)
+    sums: str | None = None
+    revealed: list[str] = Field(default_factory=list)
     bytes_to_redis: int = 0
     bytes_to_coordinator: dict[str, int] = Field(default_factory=dict)
 

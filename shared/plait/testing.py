@@ -152,8 +152,8 @@ def run(
         member = member_of(site, own, source, sums, {"algorithm": algorithm.name})
         with join(url, name, rank=rank, size=size, member=member) as group:
             data = None if source is None else FederatedTable(group, source, own, axis)
-            if data is not None and rank == 0:
-                job.revealed = data.gate.revealed
+            if rank == 0:
+                job.revealed = group.revealed
             document = run_task(
                 algorithm,
                 params or {},

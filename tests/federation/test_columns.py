@@ -18,6 +18,7 @@ class Recorder:
 
     def __init__(self, group, sent):
         self.rank, self.size, self._group, self._sent = group.rank, group.size, group, sent
+        self.note_reveal = group.note_reveal
 
     def all_reduce(self, value, **options):
         self._sent.append(value.tolist())

@@ -38,7 +38,8 @@ def write_package(folder, scale):
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory, redis_url):
     with Cluster(tmp_path_factory.mktemp("environment"), redis_url, lease=20) as cluster:
-        (cluster.folder / "x.csv").write_text("x\n1\n")
+        for rank in range(2):
+            (cluster.folder / f"x{rank}.csv").write_text("x\n1\n")
         for site, scale in (("a", 1.0), ("b", 2.0)):
             write_package(folder := cluster.folder / site, scale)
             install_algorithms(folder, {"probe": "probe.main:probe"})
@@ -49,7 +50,7 @@ def cluster(tmp_path_factory, redis_url):
 
 
 def submit(cluster, sites, **settings):
-    dataset = {"parts": [{"site": site, "path": "x.csv"} for site in sites]}
+    dataset = {"parts": [{"site": s, "path": f"x{rank}.csv"} for rank, s in enumerate(sites)]}
     return cluster.client.submit({"algorithm": "probe", "dataset": dataset} | settings)
 
 

@@ -60,7 +60,7 @@ INTERNAL = {
     "Encoding": "build offsets sparse_columns sparse_fill terms types widths",
     "FederationMap": "along intervals is_split of split",
     "Group": "channels check_plain_send deal enter_secure_mode gather_data has_keys meet members "
-    "on_plain_send secure_any secure_sum shared_key",
+    "note_reveal on_plain_send revealed secure_any secure_sum shared_key",
     "PartitionKey": "span to_json",
     "Piece": "interval length with_interval",
     "Policy": "allows_column check_columns check_files check_renaming check_row_level "

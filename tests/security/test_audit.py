@@ -25,6 +25,8 @@ def test_a_site_records_who_asked_what_was_read_and_how_much_left(enrolled, tmp_
     assert (started["params"]["column"], started["part"]["path"]) == ("x", "x.csv")
     _, ended = entries(enrolled, "north", job)
     assert (ended["ending"], ended["files"], ended["columns"]) == ("succeeded", ["x.csv"], ["x"])
+    assert ended["sums"] == "plain"
+    assert "column names and the number of rows" in ended["revealed"]
     assert ended["bytes_to_redis"] == status.tasks[0].bytes_sent > 0
     sent = ended["bytes_to_coordinator"]
     assert sent["result"] == len(result)

@@ -60,4 +60,5 @@ class ReverseProxy:
             route = request.path.removeprefix("/plait")
             upstream.request(request.command, route, body, dict(request.headers))
             response = upstream.getresponse()
-            return response.status, dict(response.getheaders()), response.read()
+            headers = {n: v for n, v in response.getheaders() if n.lower() != "transfer-encoding"}
+            return response.status, headers, response.read()

@@ -168,6 +168,9 @@ class RecordingHost:
     def report(self, step, metrics):
         self.step = step
 
+    def report_sums(self, sums):
+        assert sums == "plain"
+
     def is_stopping(self):
         return self._stop_after is not None and self.step >= self._stop_after
 

@@ -80,6 +80,8 @@ class Reporter:
         self._usage_told = Usage(
             files=[clean(name) for name in source.files_read] if source else [],
             columns=[clean(name) for name in source.columns_read] if source else [],
+            sums=self.sums,
+            revealed=[clean(what) for what in self.group.revealed] if self.group else [],
             bytes_to_redis=self.group.bytes_sent if self.group else 0,
             bytes_to_coordinator=dict(self.uploaded),
         )

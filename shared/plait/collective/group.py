@@ -102,6 +102,8 @@ class Group:
         self._all_reduce = all_reduce.AllReduce(self._calls)
         self._masked: MaskedReduce | None = None
         self._is_secure = False
+        self.revealed: list[str] = []
+        """The names of what this rank has declared that it shows, for the audit log."""
         self.members: list[Participant] = []
         """Each rank's site and `about`, from the `member` that it joined with."""
         self.on_plain_send: Callable[[str], object] = lambda what: None
@@ -266,7 +268,12 @@ class Group:
 
         `what` names it, and must be the same on all ranks.
         """
+        self.note_reveal(what)
         return self.meet(what, value)
+
+    def note_reveal(self, what: str) -> None:
+        if what not in self.revealed:
+            self.revealed.append(what)
 
     def meet(self, purpose: str, x: Any = None) -> list[Any]:
         """`reveal`, as Plait's own code calls it."""

@@ -45,7 +45,6 @@ class Gate:
         self.has_rows_in_use = False
         self.check_rows: Callable[[Mask, Mapping[str, Mask]], None] | None = None
         self.check_sites: Callable[[Collection[str]], None] | None = None
-        self.revealed: list[str] = []
         self.warnings: list[str] = []
 
     def protect(self, protection: Protection, on_plain: Callable[[], None]) -> None:
@@ -250,8 +249,7 @@ class Gate:
     def _declare(self, what: str, row_level: bool) -> None:
         if row_level:
             self.policy.check_row_level(self.site, what)
-        if what not in self.revealed:
-            self.revealed.append(what)
+        self._group.note_reveal(what)
 
 
 def _check_level_limit(where: str, levels: int) -> None:
