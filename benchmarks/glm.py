@@ -21,11 +21,15 @@ ROWS, COLUMNS, REPEATS = 1_000_000, 50, 3
 PARAMS = {"formula": "y ~ .", "family": "binomial"}
 
 
-def _write_tables(folder: Path) -> None:
+def simulated_table() -> pl.DataFrame:
     rng = np.random.default_rng(0)
     x = rng.normal(size=(COLUMNS, ROWS))
     y = rng.random(ROWS) < expit(rng.normal(0, 0.3, COLUMNS) @ x)
-    table = pl.DataFrame({"y": y.astype(np.int8)} | {f"x{n}": row for n, row in enumerate(x)})
+    return pl.DataFrame({"y": y.astype(np.int8)} | {f"x{n}": row for n, row in enumerate(x)})
+
+
+def _write_tables(folder: Path) -> None:
+    table = simulated_table()
     table.write_parquet(folder / "pooled.parquet")
     for site, part in zip(SITES, table.iter_slices(ROWS // len(SITES)), strict=True):
         part.head(2000).write_parquet(folder / f"idle-{site}.parquet")

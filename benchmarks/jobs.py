@@ -1,7 +1,7 @@
-"""Jobs on a real cluster of two workers: their time from submit to result, and their memory."""
+"""Jobs on a real cluster: their time from submit to result, and their memory."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -15,21 +15,27 @@ SITES = ("a", "b")
 
 
 @contextmanager
-def two_sites() -> Iterator[Cluster]:
-    """Both workers read the cluster's `folder`."""
+def cluster_of(sites: Sequence[str], policy: str = "open") -> Iterator[Cluster]:
+    """A worker for each site. All read the cluster's `folder`."""
     with (
         TemporaryDirectory() as folder,
         LocalRedis() as redis,
         Cluster(Path(folder), redis.url, lease=30) as cluster,
     ):
-        for site in SITES:
-            cluster.add_worker(site, slots=1)
+        for site in sites:
+            cluster.add_worker(site, slots=1, policy=policy)
         yield cluster
 
 
-def job_on(name: str, algorithm: str, params: dict[str, Any]) -> dict[str, Any]:
+def two_sites() -> AbstractContextManager[Cluster]:
+    return cluster_of(SITES)
+
+
+def job_on(
+    name: str, algorithm: str, params: dict[str, Any], sites: Sequence[str] = SITES
+) -> dict[str, Any]:
     """A job on the files NAME-SITE.parquet."""
-    parts = [{"site": site, "path": f"{name}-{site}.parquet"} for site in SITES]
+    parts = [{"site": site, "path": f"{name}-{site}.parquet"} for site in sites]
     return {"algorithm": algorithm, "dataset": {"parts": parts}, "params": params}
 
 

@@ -9,6 +9,7 @@ import polars as pl
 
 from tests.support.scene import SITES
 
+GUARDED_SITE = "west"
 FEATURES = [f"x{number}" for number in range(12)]
 FORMULA = f"y ~ {' + '.join(FEATURES)} + C(group)"
 MLP = {"label": "y", "features": FEATURES, "hidden": 16, "epochs": 2, "batch_size": 512}
@@ -18,6 +19,13 @@ SGD = {"solver": "sgd", "scale": True, "max_iter": 300, "learning_rate": 0.01, "
 def _job(algorithm, file, **params):
     parts = [{"site": site, "path": f"{rank}.{file}"} for rank, site in enumerate(SITES)]
     return {"algorithm": algorithm, "dataset": {"parts": parts}, "params": params}
+
+
+def _secure(job):
+    """The job with its second part at a third site, which is guarded."""
+    first, second, third = job["dataset"]["parts"]
+    parts = [first, second | {"site": GUARDED_SITE}, third]
+    return job | {"dataset": {"parts": parts}, "sums": "secure"}
 
 
 JOBS = {
@@ -44,6 +52,11 @@ JOBS = {
     "mlp on a tail": _job("mlp", "parquet", exchange="tail", momentum=0.5, **MLP),
     "graph_embedding": _job("graph_embedding", "edges", order="both", dim=16, samples=600_000),
 }
+JOBS |= {
+    f"secure {name}": _secure(JOBS[name])
+    for name in ("glm", "describe", "pca", "kmeans", "linear", "evaluate")
+}
+JOBS["secure glm by QR"] = _secure(_job("glm", "parquet", formula=f"{FORMULA} + I(2 * x0)"))
 
 
 def write_data(folder):

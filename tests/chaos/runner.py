@@ -10,7 +10,7 @@ from random import Random
 
 from plait import PlaitError
 from tests.chaos.faults import FAULTS
-from tests.chaos.jobs import JOBS, write_data
+from tests.chaos.jobs import GUARDED_SITE, JOBS, write_data
 from tests.support.scene import open_scene
 
 LEASE = 2.0
@@ -29,13 +29,15 @@ class Trial:
     problem: str | None
 
     def __str__(self):
-        what = f"{self.number:3d}  {self.job:16}{self.fault.replace('_', ' '):35}"
+        what = f"{self.number:3d}  {self.job:18}{self.fault.replace('_', ' '):35}"
         return f"{what}attempts: {self.attempts}  {self.problem or 'same bytes'}"
 
 
 def run_trials(folder, seed, numbers, jobs=tuple(JOBS)):
     write_data(folder)
     with open_scene(folder, LEASE) as scene:
+        scene.policies[GUARDED_SITE] = "guarded"
+        scene.mend()
         baselines = {}
         for number in numbers:
             random = Random(f"{seed}/{number}")

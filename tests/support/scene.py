@@ -25,6 +25,8 @@ class Scene:
         self.client, self.lease = cluster.client, cluster.lease
         self.folder, self.jobs = cluster.folder, []
         self._undisturbed = {}
+        self.policies = dict.fromkeys(SITES, "open")
+        """Each site's policy. A site that is added here gets one worker."""
 
     def mend(self):
         self.front.mend()
@@ -44,11 +46,10 @@ class Scene:
         return [w for w in self.cluster.workers if w.alive and site in (None, w.site)]
 
     def add_missing_workers(self):
-        for site in set(SITES):
-            for _ in range(SITES.count(site) - len(self.workers(site))):
-                self.cluster.add_worker(
-                    site, wait=False, url=self.front.url, redis_url=self.wire.url
-                )
+        routes = {"url": self.front.url, "redis_url": self.wire.url}
+        for site, policy in self.policies.items():
+            for _ in range((SITES.count(site) or 1) - len(self.workers(site))):
+                self.cluster.add_worker(site, wait=False, policy=policy, **routes)
 
     def gate(self, rank, moment, step=0):
         return Gate(self.folder, rank, moment, step)

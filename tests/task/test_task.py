@@ -10,7 +10,7 @@ import pytest
 import plait
 from plait.errors import InputError, MismatchError, UsageError
 from plait.task import HandOver, run_task
-from plait.task.state import DamagedCheckpointError, Keeper
+from plait.task.state import DamagedCheckpointError, StateSaver
 from tests.support.ranks import outcomes_of, run_ranks
 
 
@@ -229,7 +229,7 @@ def test_one_rank_that_must_stop_makes_all_checkpoint_and_hand_over(redis_url):
 
 def test_a_checkpoint_that_is_cut_short_is_refused():
     sink = io.BytesIO()
-    Keeper({"w": np.ones(4)}).save(sink, 3, {})
+    StateSaver({"w": np.ones(4)}).save(sink, 3, {})
     for length in range(len(sink.getvalue())):
         with pytest.raises(DamagedCheckpointError):
-            Keeper({"w": np.ones(4)}).restore(io.BytesIO(sink.getvalue()[:length]))
+            StateSaver({"w": np.ones(4)}).restore(io.BytesIO(sink.getvalue()[:length]))

@@ -6,7 +6,7 @@ from typing import IO, Any, Literal, Protocol
 
 
 class Host(Protocol):
-    """A task's way out. What a writer holds counts only if its block ends without an error."""
+    """A writer's content is kept only if its `with` block ends without an error."""
 
     def report(self, step: int, metrics: Mapping[str, float]) -> None:
         """Note that `step` steps are done. It is called at every step, so it must not block."""

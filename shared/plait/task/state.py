@@ -1,4 +1,4 @@
-"""What outlives a step, and its form in a checkpoint.
+"""The state that lasts from step to step, and its form in a checkpoint.
 
 A checkpoint is a magic line, a header, the plain fields, and then the `state_dict` of each object.
 A restore must leave the program as an undisturbed run would have it, aliases included: a value that
@@ -92,12 +92,12 @@ def _overwrite(target: Any, saved: Any) -> bool:
     return True
 
 
-class Keeper:
+class StateSaver:
     """Saves and restores one task's state."""
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self.state = State(**fields)
-        self._anchors = {"given": dict(_changeable(self._plain()))}
+        self._initial = {"given": dict(_changeable(self._plain()))}
         for name, value in self._plain().items():
             self._storing(name, values.check, value)
 
@@ -116,9 +116,9 @@ class Keeper:
                 f"state.{name}: {error}, or an object with state_dict and load_state_dict"
             ) from None
 
-    def anchor_loop(self) -> None:
-        """Note what the state is made of as the steps begin."""
-        self._anchors["loop"] = dict(_changeable(self._plain()))
+    def mark_loop_start(self) -> None:
+        """Note which objects make up the state as the steps begin, to restore those in place."""
+        self._initial["loop"] = dict(_changeable(self._plain()))
 
     def snapshot(self) -> dict[str, Any]:
         """The objects' states. Taking them may be collective, so it comes before any writing."""
@@ -134,7 +134,7 @@ class Keeper:
             "objects": list(snapshot),
             "in_place": {
                 moment: [path for path, value in then.items() if _is_at(plain, path, value)]
-                for moment, then in self._anchors.items()
+                for moment, then in self._initial.items()
             },
         }
         sink.write(_MAGIC)
@@ -148,7 +148,7 @@ class Keeper:
         """Restore the plain fields, and the objects too if the steps begin. Returns the step."""
         try:
             header = self._header(source)
-            moment = "loop" if "loop" in self._anchors else "given"
+            moment = "loop" if "loop" in self._initial else "given"
             # A bare name is the path of a whole field.
             paths = {(p,) if isinstance(p, str) else p for p in header["in_place"][moment]}
             self._restore_plain(source, header["plain"], paths)

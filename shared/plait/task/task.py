@@ -11,9 +11,9 @@ import numpy as np
 
 from plait.collective import Group
 from plait.errors import InputError, UsageError
+from plait.task.checkpoint_schedule import CheckpointSchedule
 from plait.task.host import Host
-from plait.task.meetings import Meetings
-from plait.task.state import Keeper, State
+from plait.task.state import State, StateSaver
 
 if TYPE_CHECKING:
     from plait.federation import FederatedTable
@@ -24,7 +24,7 @@ _ARTIFACT_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 class HandOver(BaseException):
     """The ranks have checkpointed and stop, because a worker is shutting down.
 
-    It is no `Exception`, so that an algorithm's own handlers let it through.
+    It does not derive from `Exception`, so an algorithm's own handlers let it through.
     """
 
 
@@ -46,7 +46,7 @@ class Task:
         self.group, self.rank, self.size = group, group.rank, group.size
         self.seed = seed % 2**128  # NumPy takes no negative one
         self._host, self._data, self._checkpoint_seconds = host, data, checkpoint_seconds
-        self._keeper: Keeper | None = None
+        self._saver: StateSaver | None = None
         self._has_steps = False
         self._step = 0
         self.rng = np.random.Generator(self._bits())
@@ -69,19 +69,19 @@ class Task:
         After a failure, plain values come back here. Objects with `state_dict` and
         `load_state_dict` come back when the steps begin, and so does anything changed in between.
         """
-        if self._keeper is not None:
+        if self._saver is not None:
             raise UsageError("task.state() is called once; make phases fields of the one state")
         if self._has_steps:
             raise UsageError("task.state() must come before task.steps()")
-        self._keeper = Keeper(fields)
-        self._restore(self._keeper)
-        return self._keeper.state
+        self._saver = StateSaver(fields)
+        self._restore(self._saver)
+        return self._saver.state
 
-    def _restore(self, keeper: Keeper) -> int:
+    def _restore(self, saver: StateSaver) -> int:
         if (checkpoint := self._host.read_checkpoint()) is None:
             return 0
         with checkpoint as source:
-            return keeper.restore(source)
+            return saver.restore(source)
 
     def steps(self, count: int | None = None) -> Iterator[int]:
         """Count from 0 up to `count`, or until all ranks break off, with checkpoints between steps.
@@ -91,22 +91,22 @@ class Task:
         if self._has_steps:
             raise UsageError("task.steps() is called once; make phases fields of the state")
         self._has_steps = True
-        return self._loop(self._keeper or Keeper({}), count and operator.index(count))
+        return self._loop(self._saver or StateSaver({}), count and operator.index(count))
 
-    def _loop(self, keeper: Keeper, count: int | None) -> Iterator[int]:
-        keeper.anchor_loop()
-        start = self._restore(keeper)
-        meetings = Meetings(self.group, self._checkpoint_seconds, start)
+    def _loop(self, saver: StateSaver, count: int | None) -> Iterator[int]:
+        saver.mark_loop_start()
+        start = self._restore(saver)
+        schedule = CheckpointSchedule(self.group, self._checkpoint_seconds, start)
         # No checkpoint follows the last step, so what comes after the loop may use its variables.
         for step in itertools.count(start) if count is None else range(start, count):
-            if step == meetings.next_step:
-                decision = meetings.hold(step, self._host.is_stopping())
+            if step == schedule.next_vote:
+                decision = schedule.vote(step, self._host.is_stopping())
                 if decision.checkpoint:
-                    snapshot = keeper.snapshot()
+                    snapshot = saver.snapshot()
                     with self._host.write_checkpoint(step) as sink:
-                        keeper.save(sink, step, snapshot)
+                        saver.save(sink, step, snapshot)
                     del snapshot
-                    meetings.saved()
+                    schedule.note_saved()
                 if decision.stop:
                     self.group.meet("a handover")
                     raise HandOver

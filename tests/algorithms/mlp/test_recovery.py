@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from plait.api.errors import JobError
-from plait.task.state import DamagedCheckpointError, Keeper
+from plait.task.state import DamagedCheckpointError, StateSaver
 from tests.support.cluster import Cluster, eventually
 from tests.support.fitted import FEATURES, patients
 
@@ -62,7 +62,7 @@ def test_a_job_that_diverges_fails_at_once_and_leaves_finite_weights(cluster):
     for file in cluster.state.rglob("*.blob"):
         # The others are results, or files of earlier jobs that are being removed.
         with suppress(DamagedCheckpointError, FileNotFoundError):
-            (keeper := Keeper({})).restore(io.BytesIO(file.read_bytes()))
-            states += [keeper.state] if len(keeper.state.losses) == 7 else []
+            (saver := StateSaver({})).restore(io.BytesIO(file.read_bytes()))
+            states += [saver.state] if len(saver.state.losses) == 7 else []
     assert len(states) >= len(SITES)
     assert all(np.isfinite(state.weights).all() for state in states)

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from plait.algorithms.describe.withholding import Verdict
+from plait.algorithms.describe.withholding import Permission
 from plait.federation import FederatedTable, count_levels, level_name
 
 
 @dataclass
 class Cell:
-    """`own` is this part's values, and `verdict` its own or the pooled one.
+    """`own` is this part's values, and `permission` its own or the pooled one.
 
     `withheld` is what any part withholds.
     """
@@ -25,7 +25,7 @@ class Cell:
     column: str
     group: str | None
     own: pl.Series
-    verdict: Verdict
+    permission: Permission
     figures: dict[str, Any]
     withheld: set[str] = field(default_factory=set)
 
@@ -42,10 +42,15 @@ def add_levels(table: FederatedTable, cells: Sequence[Cell], levels: dict[str, l
     slots = [(cell, level) for cell in cells for level in levels[cell.column]]
     if not slots:
         return
-    allowed = [c.verdict.levels.get(level, None if c.verdict.unnamed else 0) for c, level in slots]
-    flags = [[level in cell.verdict.levels for cell, level in slots], [n is None for n in allowed]]
+    allowed = [
+        c.permission.levels.get(level, None if c.permission.unnamed else 0) for c, level in slots
+    ]
+    flags = [
+        [level in cell.permission.levels for cell, level in slots],
+        [n is None for n in allowed],
+    ]
     is_named, is_withheld = np.array(flags) if table.is_pooled else table.any(flags)
-    own = {id(cell): count_levels(cell.own) for cell in cells if cell.verdict.levels}
+    own = {id(cell): count_levels(cell.own) for cell in cells if cell.permission.levels}
     counts = [own.get(id(cell), {}).get(level, 0) for cell, level in slots]
     totals = table.sum(np.array(counts, np.int64) * ~is_withheld).tolist()
     for at in np.flatnonzero(is_named):

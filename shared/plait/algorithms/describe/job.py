@@ -11,8 +11,8 @@ from pydantic import Field
 
 from plait import Task, algorithm
 from plait.algorithms.describe.figures import Cell, add_counts, add_levels, add_numbers
-from plait.algorithms.describe.verdicts import Judge
-from plait.algorithms.describe.withholding import NOTHING, Verdict
+from plait.algorithms.describe.permissions import Judge
+from plait.algorithms.describe.withholding import NOTHING, Permission
 from plait.errors import DataError, InputError
 from plait.federation import MAX_COLUMNS, MAX_LEVELS, level_name, lookalike_warning
 from plait.fields import Params, Where
@@ -79,7 +79,7 @@ class _Description:
         self.total = count if task.data.axis == "columns" else int(self.table.sum(count))
         self.rows: dict[Any, NDArray[np.intp]] = {}
         self.sizes: dict[Any, int | None] = {}
-        self.grouping = Verdict()
+        self.grouping = Permission()
         if self.is_by_site:
             sites = list(dict.fromkeys(self.columns.sites))
             sizes = self.table.sum([count * (site == self.table.site) for site in sites])
@@ -137,7 +137,7 @@ class _Description:
         with_levels = list(self._cells(frame, [n for n in types if n not in numeric], True))
         with_numbers = list(self._cells(frame, numeric, False))
         self._pool_levels(with_levels, _LEVEL_FIGURES)
-        self._share_verdicts(with_numbers, _NUMBER_FIGURES)
+        self._share_permissions(with_numbers, _NUMBER_FIGURES)
         add_counts(self.table, with_levels + with_numbers)
         add_numbers(self.table, with_numbers, self.params.quantiles)
         for entry in self.suppressed if self.table.is_pooled else []:
@@ -158,23 +158,23 @@ class _Description:
         columns = [frame[n] if self._is_owner(n) else pl.Series(dtype=pl.Float64) for n in names]
         sized = [group for group, size in self.grouping.levels.items() if size is not None]
         judge = Judge(self.table, {group: self.rows.get(group, _NO_ROWS) for group in sized})
-        found = judge.verdicts(columns, has_levels)
-        for name, column, (overall, verdicts) in zip(names, columns, found, strict=True):
+        found = judge.permissions(columns, has_levels)
+        for name, column, (overall, permissions) in zip(names, columns, found, strict=True):
             yield Cell(name, None, column, overall, self.figures[None][name])
             if self.is_by_site:
-                verdicts = {self.table.site: overall}
+                permissions = {self.table.site: overall}
             may_hold_any = self.grouping.unnamed or self.table.is_pooled
             for group in self.sizes:
-                verdict = verdicts.get(group, NOTHING if may_hold_any else Verdict())
+                permission = permissions.get(group, NOTHING if may_hold_any else Permission())
                 own, figures = (
                     column[self.rows.get(group, _NO_ROWS)],
                     self.figures[level_name(group)],
                 )
-                yield Cell(name, level_name(group), own, verdict, figures[name])
+                yield Cell(name, level_name(group), own, permission, figures[name])
 
-    def _share_verdicts(self, cells: list[Cell], figures: dict[str, list[str]]) -> None:
+    def _share_permissions(self, cells: list[Cell], figures: dict[str, list[str]]) -> None:
         """Tell each other what is withheld, and list that in the result."""
-        own = [cell.verdict.withheld for cell in cells]
+        own = [cell.permission.withheld for cell in cells]
         sites, parts = self._gather(own) if cells else ([], [])
         for cell, *withheld in zip(cells, *parts, strict=True):
             for site, rules in zip(sites, withheld, strict=True):
@@ -199,11 +199,11 @@ class _Description:
         self, cells: list[Cell], figures: dict[str, list[str]]
     ) -> dict[str, list[Any]]:
         """Give the cells their levels, and return each column's. With too many it has none."""
-        self._share_verdicts(cells, figures)
+        self._share_permissions(cells, figures)
         whole = {cell.column: cell for cell in cells if cell.group is None}
         if not whole:
             return {}
-        own = [cell.verdict for cell in whole.values()]
+        own = [cell.permission for cell in whole.values()]
         is_withheld, is_over_limit = self.table.any(
             [
                 ["max_levels" in v.withheld.values() for v in own],
@@ -214,7 +214,7 @@ class _Description:
             self.table.warn(f"column {name!r} has more than {MAX_LEVELS:,} levels")
         listed = compress(whole, ~(is_withheld | is_over_limit))
         # Only the names are pooled here. Which counts may follow depends on all the parts.
-        names = {name: dict.fromkeys(whole[name].verdict.levels, 0) for name in listed}
+        names = {name: dict.fromkeys(whole[name].permission.levels, 0) for name in listed}
         pooled = names if self.table.is_pooled else self.table.union(names)
         levels = {name: list(found) for name, found in pooled.items()}
         sites, parts = self._gather(

@@ -65,7 +65,7 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Permission:
     """What may be said of one column in one group, or overall.
 
     `withheld` maps "counts", "moments", "extremes" or "levels" to the rule that holds them back.
@@ -77,41 +77,43 @@ class Verdict:
     unnamed: bool = False
 
     @classmethod
-    def only_counts(cls, rule: str) -> "Verdict":
+    def only_counts(cls, rule: str) -> "Permission":
         return cls(dict.fromkeys(["moments", "extremes", "levels"], rule), unnamed=True)
 
 
-NOTHING = Verdict({"counts": SMALL_COUNT, **Verdict.only_counts(SMALL_COUNT).withheld}, {}, True)
+NOTHING = Permission(
+    {"counts": SMALL_COUNT, **Permission.only_counts(SMALL_COUNT).withheld}, {}, True
+)
 
 
-def judge_levels(policy: Policy, counts: Mapping[Any, int]) -> Verdict:
+def judge_levels(policy: Policy, counts: Mapping[Any, int]) -> Permission:
     """Rare levels go unnamed, and the next smallest lose their counts to hide them."""
     if not policy.allows_levels(len(counts)):
-        return Verdict({"levels": "max_levels"}, unnamed=True)
+        return Permission({"levels": "max_levels"}, unnamed=True)
     named = {level: counts[level] for level in sorted(counts) if policy.allows_count(counts[level])}
     if not (hidden := sum(counts.values()) - sum(named.values())):
-        return Verdict({}, named)
+        return Permission({}, named)
     shown: dict[Any, int | None] = dict(named)
     for level in sorted(named, key=named.__getitem__):
         shown[level] = None
         hidden += named[level]
         if hidden >= 2 * policy.min_level_count:
             break
-    return Verdict({"levels": SMALL_COUNT}, shown, unnamed=True)
+    return Permission({"levels": SMALL_COUNT}, shown, unnamed=True)
 
 
-def judge_numbers(policy: Policy, tally: Tally) -> Verdict:
+def judge_numbers(policy: Policy, tally: Tally) -> Permission:
     if rule := _rule_against_moments(policy, tally):
-        return Verdict({"moments": rule, "extremes": rule})
-    return Verdict({"extremes": "row_level"} if tally.count and not policy.row_level else {})
+        return Permission({"moments": rule, "extremes": rule})
+    return Permission({"extremes": "row_level"} if tally.count and not policy.row_level else {})
 
 
 def judge_column(
     policy: Policy, has_levels: bool, whole: Tally, groups: Mapping[Any, Tally], rest: Tally
-) -> tuple[Verdict, dict[Any, Verdict]]:
-    """The verdicts on a whole column and on each of its `groups`. `rest` is in none of them."""
+) -> tuple[Permission, dict[Any, Permission]]:
+    """The permissions for a whole column and for each of its `groups`. `rest` is in no group."""
 
-    def judge(tally: Tally) -> Verdict:
+    def judge(tally: Tally) -> Permission:
         if has_levels:
             return judge_levels(policy, tally.values or {})
         return judge_numbers(policy, tally)
@@ -139,17 +141,17 @@ def judge_column(
     counted = _shown_groups(groups, rest, [g for g in groups if may_count(groups[g])], may_count)
     safe = [group for group in counted if not rule_against(groups[group])]
     detailed = _shown_groups(groups, rest, safe, is_safe_remainder)
-    verdicts = dict.fromkeys(groups, NOTHING)
+    permissions = dict.fromkeys(groups, NOTHING)
     for group in counted:
         tally = groups[group]
         if overall.withheld.get("levels") == "max_levels":
-            verdicts[group] = overall
+            permissions[group] = overall
         elif group in detailed or not tally.count:
-            verdicts[group] = judge(tally)
+            permissions[group] = judge(tally)
         else:
             fallback = "min_rows" if policy.min_rows > 1 and not has_levels else SMALL_COUNT
-            verdicts[group] = Verdict.only_counts(rule_against(tally) or fallback)
-    return overall, verdicts
+            permissions[group] = Permission.only_counts(rule_against(tally) or fallback)
+    return overall, permissions
 
 
 def _shown_groups(

@@ -1,6 +1,6 @@
 """How a matrix is spread over a group, and the ways in which its blocks come together.
 
-One axis is split between the ranks. One axis, not always the same, runs over the records: the
+One axis is split between the ranks. One axis, which may be the other, runs over the records: the
 people or things that the table's rows stand for. A sum over the records is an aggregate. Whatever
 leaves a site with an entry for each record is row-level, and is declared to the site's policy.
 """

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from plait.arrays import Floats, Mask, triangular
 from plait.collective import Group
-from plait.errors import DataError
+from plait.errors import DataError, PolicyError
 from plait.federation.pooling.level_table import Count, LevelTable
 from plait.federation.pooling.people import People
 from plait.federation.pooling.protection import Protection
@@ -188,7 +188,7 @@ class Gate:
         out the last one's term. With None for `value`, only that is settled.
         """
         if not self.is_masked:
-            self.check_size(rows)
+            self._check_part(rows)
             return [] if value is None else self.reveal(what, value)
         limits, people = self._protection.limits, self.people.fewest_in(rows)
         is_enough = people >= max(limits.min_rows, 1)
@@ -205,7 +205,7 @@ class Gate:
         if self.check_sites:
             self.check_sites(with_rows)
         if not self.is_pooled:
-            self.check_size(rows)
+            self._check_part(rows)
         if value is None or all(told for _, told in parts):
             return [] if value is None else [told[0] for _, told in parts]
         return self.reveal(what, value)
@@ -245,6 +245,12 @@ class Gate:
         if not (self.is_pooled and own):
             return own
         return list((self.sum(np.array(own, np.int64)) * np.sign(own)).tolist())
+
+    def _check_part(self, rows: int) -> None:
+        try:
+            self.check_size(rows)
+        except PolicyError as error:
+            raise PolicyError(f"{error}; select more rows, or leave that part out") from None
 
     def _declare(self, what: str, row_level: bool) -> None:
         if row_level:

@@ -1,4 +1,4 @@
-"""The verdicts on some columns, overall and by group: from this part's counts, or pooled ones."""
+"""What may be said of some columns, overall and by group, by this part's or the pooled counts."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,30 +14,30 @@ from plait.algorithms.describe.suppression import suppress
 from plait.algorithms.describe.withholding import (
     NOTHING,
     SMALL_COUNT,
+    Permission,
     Tally,
-    Verdict,
     judge_column,
     judge_levels,
 )
 from plait.federation import MAX_LEVELS, FederatedTable
 
-Verdicts = tuple[Verdict, dict[Any, Verdict]]
-"""The verdict on a whole column, and on each group."""
+Permissions = tuple[Permission, dict[Any, Permission]]
+"""The permission for a whole column, and for each group."""
 
-_TOO_MANY = Verdict({"levels": "max_levels"}, unnamed=True)
+_TOO_MANY = Permission({"levels": "max_levels"}, unnamed=True)
 
 
 @dataclass(frozen=True)
 class Judge:
     """`groups` has this part's rows in each group whose size may be told.
 
-    Under pooled counts its methods are collective, and all ranks get the same verdicts.
+    Under pooled counts its methods are collective, and all ranks get the same permissions.
     """
 
     table: FederatedTable
     groups: Mapping[Any, NDArray[np.intp]]
 
-    def verdicts(self, columns: Sequence[pl.Series], has_levels: bool) -> list[Verdicts]:
+    def permissions(self, columns: Sequence[pl.Series], has_levels: bool) -> list[Permissions]:
         if not columns:
             return []
         if has_levels and self.table.is_pooled:
@@ -49,7 +49,7 @@ class Judge:
             found.append(judge_column(self.table.limits, has_levels, whole, by_group, rest))
         return found
 
-    def grouping(self, column: pl.Series) -> Verdict:
+    def grouping(self, column: pl.Series) -> Permission:
         """Which levels of `by` may be named, and which of those counted."""
         if self.table.is_pooled:
             return self._pooled_levels([column])[0][0]
@@ -82,7 +82,7 @@ class Judge:
         )
         return [[next(pooled) for _ in column] for column in tallies]
 
-    def _pooled_levels(self, columns: Sequence[pl.Series]) -> list[Verdicts]:
+    def _pooled_levels(self, columns: Sequence[pl.Series]) -> list[Permissions]:
         table, people = self.table, self.table.people
         most = min(table.limits.max_levels or MAX_LEVELS, MAX_LEVELS)
         own = [people.by_level(column) for column in columns]
@@ -125,7 +125,7 @@ class Judge:
 
     def _judge_table(
         self, counts: NDArray[np.int64], levels: list[Any], is_too_many: bool
-    ) -> Verdicts:
+    ) -> Permissions:
         if not self.groups:
             counts = counts[[-1, -1]]  # All rows are the rest.
         limits, sizes = self.table.limits, counts[:, :-1]
@@ -137,7 +137,7 @@ class Judge:
             is_unpublished[:, :-1] = True
         withheld = suppress(sizes, is_unpublished, is_secret, limits.min_level_count)
 
-        def verdict(row: int) -> Verdict:
+        def permission(row: int) -> Permission:
             if withheld[row, -1]:
                 return replace(
                     NOTHING, withheld=NOTHING.withheld | (_TOO_MANY.withheld if is_too_many else {})
@@ -145,9 +145,9 @@ class Judge:
             if is_too_many:
                 return _TOO_MANY
             if is_small_group[row] and row != -1:
-                return Verdict.only_counts("min_rows")
+                return Permission.only_counts("min_rows")
             cells = zip(levels, sizes[row].tolist(), withheld[row], strict=False)
             shown = {level: None if is_hidden else size for level, size, is_hidden in cells if size}
-            return Verdict({"levels": SMALL_COUNT} if withheld[row].any() else {}, shown)
+            return Permission({"levels": SMALL_COUNT} if withheld[row].any() else {}, shown)
 
-        return verdict(-1), {group: verdict(row) for row, group in enumerate(self.groups)}
+        return permission(-1), {group: permission(row) for row, group in enumerate(self.groups)}
