@@ -86,7 +86,7 @@ def _new_id() -> str:
 
 def _first_state(submission: Submission) -> JobState:
     spec = submission.spec
-    tasks = [TaskState(part.site, part.path) for part, _ in submission.shares]
+    tasks = [TaskState(part.site, part.location) for part, _ in submission.shares]
     tasks += [TaskState()] * (spec.tasks or 0)
     warnings = tuple(repeated_parts(submission))
     return JobState(tuple(tasks), spec.max_failures, spec.stall_seconds, warnings=warnings)

@@ -46,27 +46,29 @@ class PartReports:
     def _overlaps(self, rank: int, start: Start) -> Iterator[str]:
         part, _ = self._submission.shares[rank]
         owners = (self._owners.setdefault((part.site, file), part) for file in start.file_ids)
-        for other in {owner.path: owner for owner in owners}.values():
+        for other in {owner.location: owner for owner in owners}.values():
             if _place(other) != _place(part):
-                yield _twice(*sorted((other, part), key=lambda each: each.path))
+                yield _twice(*sorted((other, part), key=lambda each: each.location))
 
     def _changed_rows(self, rank: int, start: Start) -> Iterator[str]:
         part, _ = self._submission.shares[rank]
-        before = self._submission.registered_rows.get(part.site, {}).get(part.path)
+        before = self._submission.registered_rows.get(part.site, {}).get(part.location)
         if before is None or start.rows is None:
             return
         self._rows[rank] = start.rows
         shares = enumerate(self._submission.shares)
         ranks = [
-            at for at, (other, _) in shares if (other.site, other.path) == (part.site, part.path)
+            at
+            for at, (other, _) in shares
+            if (other.site, other.location) == (part.site, part.location)
         ]
         if (
             self._rows.keys() >= set(ranks)
             and (now := sum(self._rows[at] for at in ranks)) != before
         ):
             yield (
-                f"{part.path!r} at site {part.site!r} has {now:,} rows, and had {before:,} when "
-                f"the dataset {self._submission.spec.dataset!r} was registered; "
+                f"{part.location!r} at site {part.site!r} has {now:,} rows, and had {before:,} "
+                f"when the dataset {self._submission.spec.dataset!r} was registered; "
                 "if that is as it should be, register it again"
             )
 
@@ -82,11 +84,11 @@ def registered_rows(dataset: Dataset) -> dict[str, dict[str, int]]:
 
 
 def _place(part: PartSpec) -> tuple[str, str]:
-    return part.site, posixpath.normpath(part.path)
+    return part.site, posixpath.normpath(part.location)
 
 
 def _twice(first: PartSpec, second: PartSpec) -> str:
-    paths = " and ".join(dict.fromkeys([repr(first.path), repr(second.path)]))
+    paths = " and ".join(dict.fromkeys([repr(first.location), repr(second.location)]))
     return (
         f"the same data is listed twice at site {first.site!r}, as {paths}; "
         "rows that both parts read count twice"

@@ -118,6 +118,6 @@ def _describe_exit(exit_code: int, part: Part | None) -> str:
     names = {known.value: known.name for known in signal.Signals}
     hint = ""
     if -exit_code in (signal.SIGKILL, signal.SIGABRT):  # Polars aborts when it cannot allocate.
-        data = f" for {part.path!r}" if part else ""
+        data = f" for {part.location!r}" if part else ""
         hint = f", perhaps for lack of memory{data} (if so, give the worker more, or split it)"
     return f"its process was killed by {names.get(-exit_code, f'signal {-exit_code}')}{hint}"

@@ -28,13 +28,18 @@ def schemas_in(part):
 
 OPERATIONS = [operation for path in STORED["paths"].values() for operation in path.values()]
 INPUTS = set(schemas_in([operation.get("requestBody") for operation in OPERATIONS]))
+# A part that names a `source` has no `path`. Every part that the release could express has one.
+EITHER_OR = {"/schemas/PartSpec": "path", "/schemas/Part": "path"}
 
 
 def breaks(old, new, place=""):
     """Where `new` lacks something that `old` had, or asks for something that it did not."""
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old:
-            if key not in WORDING or place.endswith("/properties"):
+            if key == "required" and place in EITHER_OR:
+                required = [name for name in old[key] if name != EITHER_OR[place]]
+                yield from breaks(required, new.get(key), f"{place}/{key}")
+            elif key not in WORDING or place.endswith("/properties"):
                 yield from breaks(old[key], new.get(key), f"{place}/{key}")
         if place.removeprefix("/schemas/") in INPUTS and isinstance(
             wanted := new.get("required"), list

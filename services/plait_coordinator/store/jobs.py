@@ -42,7 +42,14 @@ class Submission:
             return None
         part, share = self.shares[rank]
         read = part.read.over(self.dataset.read)
-        return Part(site=part.site, path=part.path, read=read, share=share, shares=int(part.shares))
+        return Part(
+            site=part.site,
+            path=part.path,
+            source=part.source,
+            read=read,
+            share=share,
+            shares=int(part.shares),
+        )
 
 
 class StoredJob(NamedTuple):

@@ -115,7 +115,7 @@ def find_files(folder: Path, part: Part) -> list[DataFile]:
     root = Path(os.path.realpath(folder))
     found: dict[Path, None] = {}
     try:
-        for path in _walk(root, _glob(root, part.path), set()):
+        for path in _walk(root, _glob(root, part.location), set()):
             found[path] = None
             if len(found) > MAX_FILES:
                 raise DataError(f"it has more than the limit of {MAX_FILES:,} files")
@@ -123,9 +123,9 @@ def find_files(folder: Path, part: Part) -> list[DataFile]:
             raise DataError("no data file is in that folder or matches that pattern")
     except (OSError, DataError) as error:
         reason = getattr(error, "strerror", error)
-        raise DataError(f"{locate(part.site, part.path)}: {reason}") from None
+        raise DataError(f"{locate(part.site, part.location)}: {reason}") from None
     except ValueError:
-        raise DataError(f"{locate(part.site, repr(part.path))}: not a valid path") from None
+        raise DataError(f"{locate(part.site, repr(part.location))}: not a valid path") from None
     names = {path: path.relative_to(root).as_posix() for path in found}
     return [DataFile(path, name, locate(part.site, name)) for path, name in names.items()]
 

@@ -67,7 +67,7 @@ class FileSource(Source):
     """A part in a site's data folder. Nothing outside that folder is read."""
 
     def __init__(self, folder: Path, part: Part) -> None:
-        super().__init__(part.site, part.path)
+        super().__init__(part.site, part.location)
         self.folder, self.part = Path(folder), part
         self.is_edge_list = part.read.format == "edges"
 

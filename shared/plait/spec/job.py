@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
-from plait.spec.part import Axis, Sums
+from plait.spec.part import Axis, Sums, location_of
 from plait.spec.read import ReadOptions
 from plait.spec.strict import StrictModel, json_levels, validate
 
@@ -20,16 +21,32 @@ Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 
 
 class PartSpec(StrictModel):
-    """A file, folder or glob in a site's data folder, to be cut into `shares` parts."""
+    """A site's file, folder, glob or database source, to be cut into `shares` parts."""
 
     site: Name
-    path: str = Field(min_length=1, max_length=4096)
+    path: str | SkipJsonSchema[None] = Field(default=None, min_length=1, max_length=4096)
+    source: Name | None = Field(
+        default=None, description="In place of `path`, a name from the site's `--sources` file."
+    )
     read: ReadOptions = ReadOptions()
     shares: int | Literal["auto"] = 1
 
+    @property
+    def location(self) -> str:
+        """The path, or `source:NAME`."""
+        return location_of(self.path, self.source)
+
+    @model_validator(mode="after")
+    def _check_location(self) -> Self:
+        if (self.path is None) == (self.source is None):
+            raise ValueError("give either 'path', or 'source' for a database that the site names")
+        return self
+
     @field_validator("path")
     @classmethod
-    def _check_path(cls, path: str) -> str:
+    def _check_path(cls, path: str | None) -> str | None:
+        if path is None:
+            return None
         # The worker checks again, since only it can follow links. This gives an earlier error.
         if not path.isprintable():
             raise ValueError(f"{path!r} holds a character that cannot be printed")

@@ -39,6 +39,9 @@ class ReadOptions(StrictModel):
     skip_footer: int | None = Field(default=None, ge=0)
     types: dict[str, ColumnType] | None = None
     date_format: str | dict[str, str] | None = None
+    sheet: str | None = Field(default=None, max_length=200)
+    table: str | None = Field(default=None, max_length=200)
+    folder_columns: bool | None = None
 
     def over(self, base: "ReadOptions") -> "ReadOptions":
         """These options, with those of `base` as defaults."""
