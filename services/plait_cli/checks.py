@@ -11,13 +11,14 @@ from urllib.parse import urlsplit
 import redis
 
 from plait.api.connection import PROXY_LIMIT_ADVICE, Connection
-from plait.api.errors import ApiError, UnreachableError, explain_certificate
+from plait.api.errors import ApiError, UnreachableError
 from plait.api.schemas import RedisStatus, Status
 from plait.api.work import PROTOCOL
 from plait.errors import InputError, PlaitError
 from plait.policy import load_policy
 from plait.transport import urls
 from plait.transport.connections import connection_options
+from plait.transport.https import explain_certificate
 
 _TIMEOUT_SECONDS = 5.0
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")

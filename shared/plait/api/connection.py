@@ -6,25 +6,29 @@ front of it may send any status, even 404 or 200.
 """
 
 import hashlib
-import ipaddress
 import logging
 import math
-import ssl
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
-from urllib import request
 
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from plait.api.errors import ApiError, UnreachableError, explain_certificate
+from plait.api.errors import ApiError, UnreachableError
 from plait.api.schemas import Problem
 from plait.api.work import DIGEST_HEADER
 from plait.errors import InputError
+from plait.transport.https import (
+    authorization,
+    explain_certificate,
+    parse_address,
+    proxy_for,
+    tls_context,
+)
 
 log = logging.getLogger(__name__)
 
@@ -50,18 +54,16 @@ class Connection:
         patience: float,
         timeout: float = 30.0,
     ) -> None:
-        address = _parse(url)
-        token = (token or "").strip()
-        if not (token.isascii() and token.isprintable()):
-            raise InputError("the token holds characters that no token has; copy it again")
+        address = parse_address(url)
+        headers = authorization(token)
         self.url = str(address.copy_with(userinfo=b"")).rstrip("/")
         self.patience = patience
         self.timeout = timeout
         self._has_answered = False
-        proxy = _proxy_for(address)
+        proxy = proxy_for(address)
         self._via = f" through the proxy {proxy.url}" if proxy else ""
         try:
-            transport = httpx.HTTPTransport(verify=_tls_context(address, ca), proxy=proxy)
+            transport = httpx.HTTPTransport(verify=tls_context(address, ca), proxy=proxy)
         except ImportError:
             raise InputError(
                 f"to reach {self.url}{self._via}, pip install socksio; "
@@ -69,7 +71,7 @@ class Connection:
             ) from None
         self._http = httpx.Client(
             base_url=address,
-            headers={"Authorization": f"Bearer {token}"} if token else {},
+            headers=headers,
             transport=transport,
         )
 
@@ -191,54 +193,3 @@ class Connection:
 def _blocks(file: IO[bytes]) -> Iterator[bytes]:
     file.seek(0)
     yield from iter(partial(file.read, _BLOCK), b"")
-
-
-def _parse(url: str) -> httpx.URL:
-    try:
-        address = httpx.URL(url)
-    except httpx.InvalidURL as error:
-        raise InputError(f"the coordinator's URL is not valid: {error}") from None
-    if address.scheme not in ("http", "https") or not address.host:
-        raise InputError(f"the coordinator's URL must start with http:// or https://, not {url!r}")
-    return address
-
-
-def _proxy_for(address: httpx.URL) -> httpx.Proxy | None:
-    """The proxy that the environment names for this address. Loopback never has one.
-
-    httpx would parse every proxy variable, and fail on one that does not concern this address.
-    """
-    proxies = request.getproxies()
-    url = proxies.get(address.scheme) or proxies.get("all")
-    direct = f"localhost,127.0.0.0/8,::1,{proxies.get('no', '')}".replace(",", " ").split()
-    if not url or any(_matches(address, entry) for entry in direct):
-        return None
-    try:
-        return httpx.Proxy(url if "://" in url else f"http://{url}")
-    except (ValueError, httpx.InvalidURL):
-        raise InputError(  # httpx's message may quote the proxy's password.
-            f"{address.scheme.upper()}_PROXY or ALL_PROXY is not a valid http, https or socks5 "
-            f"URL; correct it, or add {address.host} to NO_PROXY"
-        ) from None
-
-
-def _matches(address: httpx.URL, entry: str) -> bool:
-    """Whether an entry of NO_PROXY, which is a network, a domain or `*`, covers the address."""
-    with suppress(ValueError):
-        network = ipaddress.ip_network(entry.strip("[]"), strict=False)
-        return ipaddress.ip_address(address.host) in network
-    host = f"{address.host}:{address.port or {'http': 80, 'https': 443}[address.scheme]}"
-    domain = {"no": entry.rpartition("://")[2].removeprefix("*.")}
-    return bool(request.proxy_bypass_environment(host, domain))  # type: ignore[attr-defined]
-
-
-def _tls_context(address: httpx.URL, ca: str | Path | None) -> ssl.SSLContext | bool:
-    if address.scheme == "http":
-        # Plain HTTP needs no authorities, and loading them costs each task tens of milliseconds.
-        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    if ca is None:
-        return True
-    try:
-        return ssl.create_default_context(cafile=ca)
-    except OSError as error:
-        raise InputError(f"cannot load the certificate authority in {ca}: {error}") from None
