@@ -14,6 +14,8 @@ from tests.support.command import PLAIT, environment
 from tests.support.gates import Gate
 from tests.support.web import ReverseProxy, serving
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def behind(tmp_path_factory):

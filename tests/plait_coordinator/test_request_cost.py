@@ -31,6 +31,7 @@ def templates(bare):
     return list(bodies.templates(bare.http.get("/openapi.json").json(), bare.requests))
 
 
+@pytest.mark.slow
 def test_every_route_gives_an_awkward_value_in_any_place_a_short_answer(bare, templates):
     values = bodies.awkward_values(10_000)
     assert len(templates) > 100

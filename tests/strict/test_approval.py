@@ -15,6 +15,8 @@ from plait_worker.site_database import SiteDatabase
 from tests.strict.conftest import SITES
 from tests.support.cluster import eventually
 
+pytestmark = pytest.mark.slow
+
 WITH_DALE = ("ash", "birch", "dale")
 
 

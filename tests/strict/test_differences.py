@@ -5,6 +5,8 @@ import pytest
 
 from tests.strict.conftest import SITES
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def used(strict_study):

@@ -19,6 +19,8 @@ from tests.support.cluster import eventually
 from tests.support.gates import Gate
 from tests.support.relay import relay
 
+pytestmark = pytest.mark.slow
+
 
 def assert_stopped_at_once(job, cause):
     assert (job.state, job.attempt, job.error.kind) == ("failed", 1, "SecurityError")

@@ -133,4 +133,6 @@ def _quantile(bins: Bins, probability: float, fewest: int) -> Quantile:
     # A bound right beside the least or the greatest value would give that value away.
     low = edges[first] if below[first] > 0 or counts[first] >= fewest else edges[0]
     high = edges[last] if below[last] < total or counts[last - 1] >= fewest else edges[-1]
-    return Quantile(estimate, float(low), float(high))
+    if high == edges[last] and bins.is_point[last - 1]:
+        high = edges[last - 1]
+    return Quantile(min(estimate, float(high)), float(low), float(high))
