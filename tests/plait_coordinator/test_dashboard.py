@@ -64,7 +64,27 @@ def test_a_regression_shows_its_forest_plot_and_gives_its_files(page, cluster, s
     with page.expect_download() as download:
         page.get_by_role("button", name="result.json").click()
     assert download.value.path().read_bytes() == job.result_bytes()
+    expect(page.get_by_text("plain", exact=True)).to_be_visible()
     keep(page, "regression")
+
+
+def test_a_job_that_waits_for_approval_says_so(page, cluster, study, tmp_path):
+    (policy := tmp_path / "policy.yaml").write_text("approval: true")
+    worker = cluster.add_worker("wary", policy=policy, state=tmp_path)
+    dataset = {"parts": [{"site": "wary", "path": "study.csv"}]}
+    job = cluster.client.submit(study | {"name": "unapproved", "dataset": dataset})
+    try:
+        expect(page.get_by_role("row").filter(has_text="unapproved")).to_contain_text(
+            "for approval"
+        )
+        page.get_by_role("link", name="unapproved").click()
+        expect(page.get_by_text("site 'wary' has yet to give its approval")).to_be_visible()
+    finally:
+        job.cancel()
+        worker.process.terminate()
+        worker.process.wait()
+        cluster.workers.remove(worker)
+        cluster.client.remove_site("wary")
 
 
 def test_a_running_job_shows_who_is_awaited_its_failure_and_its_curve(page, cluster, tmp_path):
