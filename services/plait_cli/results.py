@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from textwrap import indent
 from typing import Any
 
+from plait_cli import side_by_side
 from plait_cli.coefficients import regression
 from plait_cli.terminal import number, plain, table
 
@@ -12,6 +13,17 @@ _MOST_COLUMNS = 20
 
 
 def render(algorithm: str, result: Mapping[str, Any]) -> str:
+    rest = dict(result)
+    is_compared = algorithm == "inspect" and "comparison" in rest
+    blocks = list(side_by_side.comparison(rest.pop("comparison"))) if is_compared else []
+    if algorithm == "inspect" and isinstance(schema := rest.get("schema"), list):
+        fields = dict.fromkeys(field for column in schema for field in column)
+        rest["schema"] = [dict.fromkeys(fields, "") | column for column in schema]
+    flow = [side_by_side.flow(rest.pop("flow"))] if side_by_side.is_flow(rest.get("flow")) else []
+    return "\n\n".join([_render(algorithm, rest), *blocks, *flow])
+
+
+def _render(algorithm: str, result: Mapping[str, Any]) -> str:
     layout = {"glm": regression, "describe": _description}.get(algorithm)
     if layout is None:
         # A model's encoding is long, and is there for `plait predict`.

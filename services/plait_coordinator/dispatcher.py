@@ -208,7 +208,7 @@ class Dispatcher:
         if job.state.state == "succeeded" and result is not None:
             found = json.loads(self._store.folder.path(result).read_bytes())
             update = {"state": "ready", "schema_": found.get("schema")}
-            update |= {"map": found.get("map"), "parts": found.get("parts")}
+            update |= {name: found.get(name) for name in ("map", "parts", "comparison", "flow")}
         else:
             cancelled = Failure(kind="Cancelled", message="the inspection was cancelled")
             update = {"state": "failed", "error": job.state.error or cancelled}

@@ -14,7 +14,6 @@ from plait.errors import DataError, InputError
 from plait.federation.design.encoding import Encoding, Unknown
 from plait.fitted import MODEL_FILE, Model, Outputs, Rows, apply, class_names, find_algorithm
 from plait.formula.expression import names_in
-from plait.readers import as_source
 from plait.readers.formats.sparse import is_feature
 from plait.readers.names import Names, fold
 from plait.spec.read import ReadOptions
@@ -56,7 +55,10 @@ def load_model(saved: str | Path | Mapping[str, bytes]) -> Model:
 def input_columns(model: Model) -> list[str]:
     """The columns that new rows need, in the order in which the model first uses them."""
     encoding = model.encoding
-    used = (names_in(coded.expression) for coded in (*encoding.variables, *encoding.offsets))
+    expand = encoding.derivations.expand
+    used = (
+        names_in(expand(coded.expression)) for coded in (*encoding.variables, *encoding.offsets)
+    )
     return list(dict.fromkeys([*encoding.sparse_columns, *(n for names in used for n in names)]))
 
 
@@ -109,14 +111,15 @@ def _encode(
         rows = _named(rows, needed := input_columns(model))
         if isinstance(rows, list) and encoding.sparse_columns:
             x = encoding.build({}, _sparse_matrix(rows, encoding), len(rows))
-            in_offsets = [n for coded in encoding.offsets for n in names_in(coded.expression)]
+            expand = encoding.derivations.expand
+            in_offsets = [n for c in encoding.offsets for n in names_in(expand(c.expression))]
             offset = encoding.offset(_as_columns(rows, in_offsets)) if encoding.offsets else 0.0
             return rescale(x, encoding.center, encoding.scale), offset
         if isinstance(rows, list):
             if not any(rows):  # it would pass for a table with no rows
                 raise DataError("the rows name no columns")
-            rows = _as_columns(rows, needed)
-    source = as_source(rows, read)
+            rows = _as_columns(rows, [*needed, *encoding.derivations.names])
+    source = encoding.source(rows, read)
     return encoding.apply(source, unknown=unknown), encoding.offset(source)
 
 

@@ -22,7 +22,10 @@ from plait.errors import InputError, PeerError, UsageError
 from plait.federation import FederatedTable
 from plait.policy import OPEN, Policy
 from plait.readers import as_source
+from plait.spec.harmonising import DatasetHarmonising, Harmonising, PartHarmonising, with_file_names
 from plait.spec.part import Axis, Sums
+from plait.spec.read import ReadOptions
+from plait.spec.strict import validate
 from plait.task import Algorithm, member_of, run_task
 from plait.transport.server import LocalRedis
 
@@ -123,6 +126,9 @@ def run(
     sites: Sequence[str] | None = None,
     seed: int = 0,
     read: Mapping[str, Any] | None = None,
+    harmonise: Sequence[Mapping[str, Any]] | None = None,
+    derive: Mapping[str, str] | None = None,
+    cohort: Sequence[Mapping[str, str]] | None = None,
     axis: Axis = "rows",
     policy: Policy | Sequence[Policy] = OPEN,
     sums: Sums = "auto",
@@ -135,7 +141,8 @@ def run(
     A part is a path, a data frame, a dict of columns or an array. `inputs` holds uploaded files by
     name, and other jobs' artifacts as "JOB/NAME". With `fail_at`, every rank dies after that many
     steps and the job resumes. `policy` is that of all sites, or a list with one for each part.
-    The first cause of a failure is raised as it is.
+    `harmonise` has each part's `rename`, `recode` and `derive`; `derive` and `cohort` are the
+    dataset's. The first cause of a failure is raised as it is.
     """
     if (parts is None) == (tasks is None) or not (size := tasks or len(parts or ())):
         raise UsageError("give either some `parts` or a number of `tasks`")
@@ -144,14 +151,21 @@ def run(
         raise UsageError(f"{size} parts need {size} sites, not {len(names)}")
     if isinstance(params, BaseModel):
         params = params.model_dump(by_alias=True, exclude_unset=True)
+    dataset = validate(DatasetHarmonising, {"derive": derive, "cohort": cohort})
+    common = validate(ReadOptions, read or {})
+    own_steps = [validate(PartHarmonising, each) for each in harmonise or [{}] * size]
+    if len(own_steps) != size:
+        raise UsageError(f"`harmonise` needs an entry for each of the {size} parts")
     url, job = redis_url or _private_redis(), _Job(size, inputs or {}, fail_at)
 
     def run_rank(name: str, rank: int) -> tuple[bytes | None, int]:
         site, own = names[rank], policy if isinstance(policy, Policy) else policy[rank]
-        source = None if parts is None else as_source(parts[rank], read, site)
+        options = with_file_names(common, own_steps[rank].rename)
+        steps = Harmonising.of(own_steps[rank], dataset, common)
+        source = None if parts is None else as_source(parts[rank], options, site)
         member = member_of(site, own, source, sums, {"algorithm": algorithm.name})
         with join(url, name, rank=rank, size=size, member=member) as group:
-            data = None if source is None else FederatedTable(group, source, own, axis)
+            data = None if source is None else FederatedTable(group, source, own, axis, steps)
             if rank == 0:
                 job.revealed = group.revealed
             document = run_task(

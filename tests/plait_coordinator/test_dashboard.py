@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support.admissions import DERIVE, patients
 from tests.support.bodies import registration
 from tests.support.cluster import eventually
 
@@ -167,3 +168,26 @@ def test_a_finished_jobs_page_rests_even_with_a_large_result(page, cluster, size
     page.evaluate("window.made = 0; document.createElement = () => window.made++; null")
     page.wait_for_timeout(1500)  # Longer than a live page waits before it draws again.
     assert page.evaluate("window.made") == 0
+
+
+def test_a_datasets_page_sets_the_sites_side_by_side_and_shows_its_cohort(page, cluster):
+    north, south = patients(120, 0), patients(90, 1).rename(columns={"height": "Height_cm"})
+    south = south.assign(weight=south.weight * 2.2).replace({"yes": MARKUP})
+    for site, table in (("north", north), ("south", south)):
+        table.to_csv(cluster.folder / site / "unlike.csv", index=False)
+    parts = [{"site": "north", "path": "unlike.csv"}]
+    # South's policy would show no levels, so north holds both files.
+    south.to_csv(cluster.folder / "north" / "other.csv", index=False)
+    parts += [{"site": "north", "path": "other.csv"}, {"site": "south", "path": "unlike.csv"}]
+    steps = {"derive": {"age": DERIVE["age"]}, "cohort": [{"name": "adults", "where": "age >= 18"}]}
+    cluster.client.put_dataset("unlike", {"parts": parts, **steps})
+    [flow] = cluster.client.dataset("unlike", wait=60).flow
+    page.goto(f"{cluster.url}/#/datasets/unlike")
+    expect(page.get_by_text("south lacks 'height', but has 'Height_cm'")).to_be_visible()
+    expect(page.get_by_text("'weight' may have another unit")).to_be_visible()
+    smoker = page.get_by_role("row").filter(has_text="no, yes")
+    expect(smoker).to_contain_text(MARKUP)
+    expect(smoker).to_contain_text("text, withheld")
+    expect(page.get_by_role("row").filter(has_text="adults")).to_contain_text(str(flow["kept"]))
+    keep(page, "side-by-side")
+    cluster.client.delete_dataset("unlike")

@@ -158,6 +158,16 @@ def test_a_jobs_text_stays_text_on_the_approvers_terminal(tmp_path):
     assert len(lines) == 11
 
 
+def test_a_site_sees_and_approves_the_harmonising_with_its_order(tmp_path):
+    steps = [("w", "w / 2"), ("x", "w")]
+    for job, order in (("j1", steps), ("j2", steps[::-1])):
+        part = {"site": "ash", "path": "a.csv", "harmonising": {"derive": order}}
+        ask(tmp_path, "ash", job, parts=[part])
+    first, second = Approvals(SiteDatabase(tmp_path, "ash")).requests()
+    assert first.digest != second.digest
+    assert 'derive [["w", "w / 2"], ["x", "w"]]' in plait(tmp_path, "approvals")
+
+
 def test_two_jobs_under_one_id_must_be_told_apart_by_digest(tmp_path):
     first, _ = ask(tmp_path, "dale"), ask(tmp_path, "dale", seed=1)
     with pytest.raises(InputError, match="different jobs under the id"):

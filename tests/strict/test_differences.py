@@ -64,6 +64,37 @@ def test_skipping_rows_and_calling_a_value_missing_are_refused(study, used):
     )
 
 
+@pytest.mark.parametrize(
+    ("part", "dataset"),
+    [
+        ({}, {"cohort": [{"name": "most", "where": "row != 7"}]}),
+        ({"derive": {"x": "x + 0 * gappy"}}, {}),
+        ({}, {"derive": {"x": "x + 0 * gappy"}}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("algorithm", ["glm", "describe"])
+def test_harmonising_that_leaves_out_a_few_rows_is_refused(study, used, part, dataset, algorithm):
+    params = {"columns": ["x"]} if algorithm == "describe" else {}
+    spec = study.spec(used[0], ash=[part], algorithm=algorithm, **params)
+    spec["dataset"] |= dataset
+    assert_refused(study.client.submit(spec).wait())
+
+
+def test_a_cohorts_step_is_not_counted_if_its_rows_are_close_to_recorded_ones(study):
+    name, _ = study.new_files()
+
+    def kept(first, algorithm="glm"):
+        spec = study.spec(name, algorithm=algorithm)
+        steps = [{"name": "a", "where": first}, {"name": "b", "where": "row >= 30"}]
+        spec["dataset"]["cohort"] = steps
+        return [step["kept"] for step in study.client.submit(spec).result()["flow"]]
+
+    assert kept("row >= 15", "inspect") == [None, None]
+    assert kept("row >= 15") == [135, 90]
+    assert kept("row >= 16") == [None, 90]
+
+
 def test_rows_that_differ_enough_pass_and_are_then_protected_too(study):
     name, _ = study.new_files()
     assert study.run(name).state == study.run(name, where="row >= 10").state == "succeeded"

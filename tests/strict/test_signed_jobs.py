@@ -105,6 +105,17 @@ def test_a_hub_that_tells_one_site_another_job_is_found_out(study):
         assert run_approved().state == "succeeded"
 
 
+def test_a_hub_that_tells_one_site_other_derivations_is_found_out(study):
+    def alter(request: httpx.Request, body: bytes):
+        return body.replace(b"x * 2", b"x * 0")
+
+    name, _ = study.new_files(sites := [*SITES, "elm"])
+    spec = study.spec(name, sites)
+    spec["dataset"]["derive"] = {"x": "x * 2"}
+    with relay(study.cluster.url, alter) as url, extra_worker(study, "elm", url=url):
+        assert_stopped_at_once(study.client.submit(spec).wait(), "were given different jobs")
+
+
 def counting(study, name, *gates):
     spec = study.spec(name, algorithm="counting", column="x", gates=[gate.spec for gate in gates])
     return study.client.submit(spec | {"checkpoint_seconds": 0})

@@ -54,7 +54,7 @@ def add(client: "Client", name: Name, file: File, as_json: AsJson = False) -> No
 @app.command("show")
 @with_client
 def show_dataset(client: "Client", name: Name, as_json: AsJson = False) -> None:
-    """Show a dataset's columns and which site holds which part."""
+    """Show a dataset's columns and parts, and where its sites differ."""
     _describe(client.dataset(name), as_json)
 
 
@@ -66,7 +66,7 @@ def remove(client: "Client", name: Name) -> None:
 
 
 def _describe(dataset: "Dataset", as_json: bool) -> None:
-    from plait_cli.results import outline
+    from plait_cli.results import render
 
     document = dataset.model_dump(mode="json", by_alias=True)
     if as_json:
@@ -74,7 +74,7 @@ def _describe(dataset: "Dataset", as_json: bool) -> None:
     else:
         for piece in document["map"]["pieces"] if document["map"] else ():
             piece |= {axis: "{} to {}".format(*piece[axis]) for axis in ("rows", "columns")}
-        fields = ("name", "state", "schema", "map")
-        show(outline({key: document[key] for key in fields if document[key] is not None}))
+        fields = ("name", "state", "schema", "map", "comparison", "flow")
+        show(render("inspect", {key: document[key] for key in fields if document[key] is not None}))
     if dataset.state == "failed":
         raise DataError(f"dataset {dataset.name!r} cannot be used: {dataset.error}")

@@ -108,8 +108,10 @@ def _describe(job: dict[str, Any]) -> str:
     def quoted(value: object) -> str:
         return json.dumps(value, ensure_ascii=False)
 
-    def part(path: str, read: dict[str, Any], shares: int, **_: object) -> str:
+    def part(path: str, read: dict[str, Any], shares: int, **rest: Any) -> str:
         options = f", read with {quoted(read)}" if read else ""
+        steps = rest.get("harmonising", {}).items()
+        options += "".join(f", {name} {quoted(step)}" for name, step in steps if step)
         return quoted(path) + options + (f", in {shares} shares" if shares > 1 else "")
 
     rows = [

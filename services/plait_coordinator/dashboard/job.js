@@ -4,6 +4,7 @@ import { call, download, get, getUpTo, list } from "./api.js";
 import { curve, forest, rectangles, timeline } from "./charts.js";
 import { badge, facts, html, json, link, notice, section, table } from "./dom.js";
 import { bytes, clock, date, number, runTime } from "./format.js";
+import { cohort, sideBySide } from "./harmonising.js";
 
 const LOG_LINES = 500;
 const RESULT_BYTES = 8 << 20;
@@ -88,6 +89,8 @@ export function jobPage(id) {
       heading(job, route),
       overview(job),
       result !== false && outcome(result),
+      job.algorithm === "inspect" && result?.comparison && sideBySide(result.comparison),
+      cohort(result?.flow),
       curves.length > 0 && section("Metrics", html("div", { class: "curves" }, curves.map(curve))),
       section("Attempts",
         manifest.attempts.length > 0 && timeline(job, manifest.attempts, events),

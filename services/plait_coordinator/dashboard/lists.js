@@ -4,6 +4,7 @@ import { get, list } from "./api.js";
 import { rectangles } from "./charts.js";
 import { badge, html, json, link, notice, section, table } from "./dom.js";
 import { bytes, date, number, runTime } from "./format.js";
+import { cohort, sideBySide } from "./harmonising.js";
 
 const title = (...children) => html("h1", {}, children);
 const isApproval = (awaited) => awaited.reason.endsWith("its approval");
@@ -53,16 +54,19 @@ export const datasetsPage = () => async () => {
 };
 
 export const datasetPage = (name) => async () => {
-  const { state, error, job, map, schema, parts } = await get(`datasets/${encodeURIComponent(name)}`);
+  const { state, error, job, map, schema, parts, comparison, flow } = await get(`datasets/${encodeURIComponent(name)}`);
   const size = (piece) => [piece.rows, piece.columns].map(([begin, end]) => number(end - begin)).join(" × ");
   const columns = [
     ["Column", (column) => column.name],
     ["Type", (column) => column.type],
+    ["Derived as", (column) => column.derived],
     ["Problem", (column) => column.problem],
   ];
   return [
     title(name, badge(state)),
     error && notice("failed", error.message),
+    comparison && sideBySide(comparison),
+    cohort(flow),
     map && section(`Federation map (${map.kind})`, rectangles(map.shape, map.pieces, (piece) => `${piece.site}: ${size(piece)}`)),
     schema && section("Agreed schema", table(schema, columns)),
     section(null, link("jobs", job, "The job that inspected it"), parts && json("What was detected in each part", parts)),

@@ -1,5 +1,8 @@
 """Named datasets. Registering one runs the ordinary job `inspect` on it."""
 
+import json
+from typing import Any
+
 from fastapi import APIRouter, HTTPException
 
 from plait.api.schemas import Dataset, Page
@@ -31,7 +34,7 @@ async def put_dataset(
     inspection = parse_job({"algorithm": "inspect", "dataset": spec, "name": f"inspect {name}"})
     submission = await admission.prepare(coordinator, inspection, caller.name)
     old = coordinator.store.datasets.get(name)
-    if old is not None and old.state == "inspecting" and old.spec == document:
+    if old is not None and old.state == "inspecting" and _is_same(old.spec, document):
         return old
     with coordinator.store.transaction():
         job = admission.submit(coordinator, submission, None)
@@ -73,6 +76,11 @@ async def get_alignment(coordinator: CoordinatorDep, name: Name, other: Name) ->
     """For each kind of alignment, whether the two datasets' federation maps have it."""
     alignment = _map(coordinator, name).alignment(_map(coordinator, other))
     return {str(kind): holds for kind, holds in alignment.items()}
+
+
+def _is_same(spec: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Compared as text, since the order of `derive` matters."""
+    return json.dumps(spec) == json.dumps(other)
 
 
 def _map(coordinator: Coordinator, name: str) -> FederationMap:

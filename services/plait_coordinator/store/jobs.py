@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from pydantic import TypeAdapter
 
 from plait.api.schemas import FINAL_STATES, Dataset, State
+from plait.spec.harmonising import Harmonising, with_file_names
 from plait.spec.job import DatasetSpec, JobSpec, PartSpec
 from plait.spec.part import Part
 from plait_coordinator.lifecycle.state import JobState
@@ -41,12 +42,13 @@ class Submission:
         if self.dataset is None:
             return None
         part, share = self.shares[rank]
-        read = part.read.over(self.dataset.read)
+        read = with_file_names(part.read.over(self.dataset.read), part.rename)
         return Part(
             site=part.site,
             path=part.path,
             source=part.source,
             read=read,
+            harmonising=Harmonising.of(part, self.dataset, self.dataset.read),
             share=share,
             shares=int(part.shares),
         )

@@ -16,6 +16,7 @@ from plait.arrays import Mask
 from plait.collective import Group
 from plait.federation import FederatedTable
 from plait.federation.pooling.protection import parts_overlap
+from plait.federation.schema.columns import MADE_INTO
 from plait.policy import refuse
 from plait.readers import Source
 from plait.readers.names import fold
@@ -31,7 +32,7 @@ _RULE = "min_difference"
 
 
 class DifferenceCheck:
-    """One rank's side. Its public methods are collective, also for a rank without a ledger."""
+    """One rank's side. Its checks are collective, also for a rank without a ledger."""
 
     def __init__(
         self,
@@ -97,6 +98,17 @@ class DifferenceCheck:
                 f"run `plait approve {job}` at {names}, and then `plait resume {job}`"
             )
 
+    def may_count(self, rows: Mask) -> bool:
+        """Whether the number of some rows may leave. If so they are recorded. Not collective."""
+        if not self._fewest:
+            return True
+        if not self._uses or (self._has_siblings and len(self._siblings) > 1):
+            return False
+        # No job can withdraw this, as the count is sent straight away.
+        return not self._ledger.enter(
+            b"", self._review.job, [self._row_set(rows, {})], self._fewest
+        )
+
     def _stop(self, problem: str | None) -> None:
         if problem:
             refuse(self._site, _RULE, problem)
@@ -107,7 +119,10 @@ class DifferenceCheck:
 
     def _row_set(self, kept: Mask, present: Mapping[str, Mask]) -> RowSet:
         rows, people = self._tags
-        masks = {fold(name): mask[kept] for name, mask in present.items()}
+        masks = {
+            MADE_INTO.join(map(fold, label.split(MADE_INTO))): mask[kept]
+            for label, mask in present.items()
+        }
         return RowSet.of(rows[kept], None if people is None else people[kept], masks)
 
     @cached_property

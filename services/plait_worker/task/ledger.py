@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from plait.federation.schema.columns import MADE_INTO
 from plait_worker.site_database import SiteDatabase
 from plait_worker.task.row_sets import RowSet
 
@@ -56,7 +57,8 @@ class Ledger:
         with self._database.transaction() as db:
             for rows in sets:
                 whole = _Entry(_store(db, rows.rows), _store(db, rows.people), b"")
-                for name, mask in {_WHOLE_ROWS: None, **rows.present}.items():
+                for label, mask in {_WHOLE_ROWS: None, **rows.present}.items():
+                    name = label.partition(MADE_INTO)[0]
                     own = rows.only(mask)
                     present = _store(db, None if mask is None else np.packbits(mask))
                     entry, size = whole._replace(present=present), own.size

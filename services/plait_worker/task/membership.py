@@ -43,6 +43,8 @@ def member_for(
     job = work.model_dump(mode="json", include=shared)
     # As text, since the order of a mapping's keys may matter.
     job |= {"version": algorithm.version, "params": json.dumps(work.params)}
+    if work.part and work.part.harmonising:
+        job |= work.part.harmonising.shared
     member = member_of(setup.site, policy, source, work.sums, job)
     about = {
         **member.about,

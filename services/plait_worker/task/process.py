@@ -121,11 +121,13 @@ def _compute(setup: TaskSetup, algorithms: Mapping[str, Algorithm], reporter: Re
 
 def _table(setup: TaskSetup, terms: JobTerms, group: Group, source: Source) -> FederatedTable:
     work = setup.assignment
-    table = FederatedTable(group, source, setup.policy, work.axis)
+    harmonising = work.part.harmonising if work.part else None
+    table = FederatedTable(group, source, setup.policy, work.axis, harmonising)
     if any(member.about.get(LEDGER_ID) for member in group.members):
         review = Review(job=work.task.job, submitted_by=work.submitted_by, terms=terms)
         check = DifferenceCheck(group, table, source, review, SiteDatabase(setup.state, setup.site))
         table.gate.check_rows, table.gate.check_sites = check.check_rows, check.check_sites
+        table.gate.may_count = check.may_count
     return table
 
 

@@ -1,4 +1,4 @@
-"""What a dataset holds: its agreed schema, its federation map and how each part was read."""
+"""What a dataset holds: its schema and map, how it was read, and how its sites differ."""
 
 from typing import Any
 
@@ -19,11 +19,13 @@ def inspect(task: Task, params: InspectParams) -> dict[str, Any]:
     if task.data.any(task.data.is_edge_list):
         return _edge_list(task)
     columns = task.data.columns
-    return {
+    found = {
         "schema": columns.schema(),
         "map": task.data.map.model_dump(mode="json"),
         "parts": columns.detected(),
     }
+    comparison = task.data.compare_sites()
+    return found if comparison is None else found | {"comparison": comparison}
 
 
 def _edge_list(task: Task) -> dict[str, Any]:

@@ -192,6 +192,8 @@ class Dataset(Document):
     schema_: Any = Field(default=None, alias="schema")
     map: Any = None
     parts: Any = None
+    comparison: Any = None
+    flow: Any = None
 
 
 class Worker(Document):

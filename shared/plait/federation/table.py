@@ -1,6 +1,6 @@
 """The table that an algorithm sees as `task.data`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from typing import Any
 
@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from plait.arrays import Floats, Mask
 from plait.collective import Group
-from plait.errors import DataError, UsageError
+from plait.errors import DataError, InputError, UsageError
 from plait.federation.design.agree_encoding import agree_on_encoding
 from plait.federation.design.build import (
     DesignMatrix,
+    RowCounts,
     apply_scaling,
     build_design,
     select_rows,
@@ -27,18 +28,23 @@ from plait.federation.design.request import (
     parse_request,
 )
 from plait.federation.design.rows import RowSelection
+from plait.federation.harmonise.cohort import Cohort, clauses, hide_complements
+from plait.federation.harmonise.columns import DerivedColumns
+from plait.federation.harmonise.comparison import compare_sites
+from plait.federation.harmonise.frames import presence, read_frame
+from plait.federation.harmonise.leverage import singling_out
 from plait.federation.pooling.gate import Gate
 from plait.federation.pooling.histograms import Histogram, histograms
 from plait.federation.pooling.people import People
 from plait.federation.pooling.pooled_bins import Quantile, bounded_quantiles
 from plait.federation.pooling.quantiles import quantiles
-from plait.federation.schema.columns import Columns
 from plait.federation.schema.row_keys import compare_keys
-from plait.formula.expression import Call, Expression, parse_expression
+from plait.formula.expression import Expression, parse_expression
 from plait.formula.terms import Formula, Variable
 from plait.policy import Policy
 from plait.readers import Source
 from plait.readers.edges import Edges, read_edges
+from plait.spec.harmonising import Harmonising
 from plait.spec.maps import FederationMap
 from plait.spec.part import Axis
 
@@ -50,13 +56,26 @@ class FederatedTable:
     edges, its members are collective: all ranks use them in the same order with the same arguments.
     """
 
-    def __init__(self, group: Group, source: Source, policy: Policy, axis: Axis = "rows") -> None:
+    def __init__(
+        self,
+        group: Group,
+        source: Source,
+        policy: Policy,
+        axis: Axis = "rows",
+        harmonising: Harmonising | None = None,
+    ) -> None:
+        if harmonising and source.is_edge_list:
+            raise InputError("an edge list takes no `rename`, `recode`, `derive` or `cohort`")
+        harmonising = harmonising or Harmonising()
         self.site, self.policy, self.axis = source.site, policy, axis
         self.gate = Gate(group, source.site, policy)
-        self.columns = Columns(self.gate, source, axis)
+        self.columns = DerivedColumns(self.gate, source, axis, harmonising)
+        self._date_format = harmonising.date_format
+        self._cohort = Cohort(harmonising.cohort, self.columns)
         self._source = source
         self._conditions: tuple[Expression, ...] = ()
         self._mask: Mask | None = None
+        self._was_mask_pooled = False
 
     @property
     def names(self) -> list[str]:
@@ -105,7 +124,7 @@ class FederatedTable:
         """The rows of which `condition` is true, and not false or unknown. None keeps them all."""
         narrowed = copy(self)
         if condition is not None:
-            narrowed._conditions += tuple(_clauses(parse_expression(condition, "`where`")))
+            narrowed._conditions += tuple(clauses(parse_expression(condition, "`where`")))
             narrowed._mask = None
         return narrowed
 
@@ -192,21 +211,40 @@ class FederatedTable:
         self.gate.warn(text)
 
     def mask(self) -> Mask:
-        """Which of this part's rows pass `where`."""
-        if self._mask is None:
+        """Which of this part's rows are in the cohort and pass `where`."""
+        # A derived column that ends pooled counts has the rows judged again.
+        is_stale = self._was_mask_pooled and not self.is_pooled and self.columns.has_derived
+        if self._mask is None or is_stale:
             selection = self._selection()
-            selection.load([], self._conditions)
+            selection.load([], self._expanded_conditions())
             selection.settle("keep", (), None)
             self.gate.admit("whether enough rows are in use", int(selection.kept.sum()), None)
-            self._mask = selection.kept
+            self._mask, self._was_mask_pooled = selection.kept, self.is_pooled
+            self._cohort.last_use = selection.kept, selection.kept
         return self._mask.copy()
 
     def frame(self, names: Sequence[str]) -> pl.DataFrame:
-        """This part's rows that pass `where`, as they were read."""
-        kept, frame = self.mask(), self.columns.frame(list(names))
+        """This part's rows that pass `where`, as they were read or derived."""
+        columns = self.columns
+        if derived := list(filter(columns.is_derived, names)):
+            columns.types(derived)  # This may end pooled counts, so it comes before the rows.
+        kept = self.mask()
+        frame = read_frame(self._selection, columns, names, kept)
         if self.gate.check_rows:
-            self.gate.check_rows(kept, {c.name: c.is_not_null().to_numpy() for c in frame})
+            self.gate.check_rows(kept, presence(columns, frame))
         return frame if kept.all() or not frame.width else frame.filter(pl.Series(kept))
+
+    def singling_out(self, names: Sequence[str]) -> list[str]:
+        """The derived columns among `names` whose sums would show a row, by this site's policy."""
+        return singling_out(self._selection(), self.columns, names, self.mask())
+
+    def compare_sites(self) -> dict[str, Any] | None:
+        """The sites' columns side by side, as far as each policy allows, and their mismatches."""
+        return compare_sites(self.gate, self.columns) if self.axis == "rows" else None
+
+    def flow(self) -> list[dict[str, Any]] | None:
+        """The rows that each step of the cohort keeps, excludes and cannot judge, if it has any."""
+        return self._cohort.flow(self._selection()) if self._cohort.steps else None
 
     def edges(self, *, weighted: bool = True) -> Edges:
         """This part as an edge list. It is not collective, and takes no `where`."""
@@ -234,10 +272,16 @@ class FederatedTable:
         sparse: whether `local` is a SciPy CSR array. By default it is for a sparse file's columns.
         """
         selection, chosen = self._selection(), MatrixOptions(**options)
-        request = parse_request(selection, columns, chosen)
+        written = parse_request(selection, columns, chosen)
+        request = written.with_variables(self.columns.expand)
         self._load(selection, request)
-        counts = select_rows(selection, request, request.row_variables)
-        design = build_design(selection, request, agree_on_encoding(selection, request), counts)
+        counts = self._select_rows(selection, request)
+        used = (v.expression for v in (*written.predictors, *written.row_variables))
+        encoding = agree_on_encoding(selection, request)
+        if derive := self.columns.derivations.needed_for(used):
+            saved = {"derive": derive, "date_format": self._date_format}
+            encoding = encoding.model_copy(update=saved)
+        design = build_design(selection, request, encoding, counts)
         if chosen.center or chosen.scale:
             standardize(design, chosen.center, chosen.scale)
         return design
@@ -256,9 +300,10 @@ class FederatedTable:
         def variable(coded: Coded, role: str) -> Variable:
             # `C(f)` and `f` are stored alike, and must stay two variables.
             parsed, factor = coded.expression, coded.levels is not None
-            return Variable(parsed, parsed, coded.source, coded.name, factor, role)
+            written = Variable(parsed, parsed, coded.source, coded.name, factor, role)
+            return self.columns.expand(written, derivations)
 
-        selection = self._selection()
+        selection, derivations = self._selection(), self.columns.for_model(encoding.derivations)
         predictors = [variable(coded, str(at)) for at, coded in enumerate(encoding.variables)]
         formula = Formula(
             variable(encoding.label, "label") if label and encoding.label else None,
@@ -269,13 +314,22 @@ class FederatedTable:
         fills = encoding.sparse_fill or any(v.fill is not None for v in encoding.variables)
         options = MatrixOptions(key=key, missing="impute" if fills else "drop")
         weight = column_or_expression(selection, weights, "weights")
+        weight = weight and self.columns.expand(weight)
         request = MatrixRequest(formula, options, weight, plain=encoding.sparse_columns)
         self._load(selection, request, [n for n, type in encoding.types.items() if type == "date"])
         for name, kind in selection.types.items():
             fitted = encoding.types.get(name, kind)
             if (fitted in ("text", "date")) != (kind in ("text", "date")):
                 raise DataError(f"{name!r} is a {kind} column here, and was {fitted} in the model")
-        counts = select_rows(selection, request, request.row_variables)
+        paired = zip(
+            [*predictors, formula.response], [*encoding.variables, encoding.label], strict=True
+        )
+        for used, coded in paired:
+            if used and coded and (used.is_derived or encoding.derive):
+                kind, fitted = selection.kinds[used], encoding.type_of(coded)
+                if (kind == "text") != (fitted == "text"):
+                    raise DataError(f"{coded.name!r} is {kind} here, and was {fitted} in the model")
+        counts = self._select_rows(selection, request)
         design = build_design(selection, request, encoding, counts, unknown)
         apply_scaling(design)
         return design
@@ -292,13 +346,14 @@ class FederatedTable:
     ) -> None:
         if request.options.key is not None and self.axis == "columns":
             compare_keys(self.gate, self.columns, request.options.key)
-        selection.load([*request.predictors, *request.row_variables], self._conditions, dates)
+        variables = [*request.predictors, *request.row_variables]
+        selection.load(variables, self._expanded_conditions(), dates)
 
+    def _select_rows(self, selection: RowSelection, request: MatrixRequest) -> list[RowCounts]:
+        counts = select_rows(selection, request, request.row_variables)
+        self._cohort.last_use = selection.chosen, selection.kept
+        return hide_complements(counts) if self._cohort.steps else counts
 
-def _clauses(condition: Expression) -> Iterator[Expression]:
-    """The sides of `and`, apart, since different parts may hold their columns."""
-    if isinstance(condition, Call) and condition.function == "and":
-        for side in condition.arguments:
-            yield from _clauses(side)
-    else:
-        yield condition
+    def _expanded_conditions(self) -> list[Expression]:
+        own = map(self.columns.derivations.expand, self._conditions)
+        return [clause for each in (*self._cohort.conditions(), *own) for clause in clauses(each)]

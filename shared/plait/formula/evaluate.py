@@ -6,7 +6,7 @@ though `x > 0 or true` is true.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from operator import eq, ge, gt, le, lt, ne
 from typing import Any
 
@@ -15,7 +15,8 @@ import polars as pl
 
 from plait.arrays import Floats, Mask
 from plait.errors import InputError
-from plait.formula.expression import COMPARISONS, Call, Constant, Expression, Name
+from plait.formula.expression import COMPARISONS, DATE_FUNCTIONS, Call, Constant, Expression, Name
+from plait.formula.functions import IMPLEMENTATIONS
 from plait.spec.read import ColumnType
 
 Values = Floats | pl.Series
@@ -53,6 +54,8 @@ def type_of(expression: Expression, types: Mapping[str, ColumnType]) -> ColumnTy
         return "text" if isinstance(value, str) else "boolean" if type(value) is bool else "number"
     function = expression.function
     typed = [(argument, type_of(argument, types)) for argument in expression.arguments]
+    if function in (*DATE_FUNCTIONS, "lower", "starts_with"):
+        return _type_from_text(function, typed)
     if function in ("and", "or", "not", "ifelse"):
         for argument, kind in typed[:1] if function == "ifelse" else typed:
             if kind != "boolean":
@@ -62,18 +65,41 @@ def type_of(expression: Expression, types: Mapping[str, ColumnType]) -> ColumnTy
             return "boolean"
         typed = typed[1:]
     text = [_describe(*pair) for pair in typed if pair[1] == "text"]
-    if function in (*COMPARISONS, "in", "ifelse", "is_missing"):
+    if function in (*COMPARISONS, "in", "ifelse", "coalesce", "is_missing"):
         if text and (others := [_describe(*pair) for pair in typed if pair[1] != "text"]):
             problem = f"`{function}` cannot mix {text[0]} with {others[0]}"
             if any(isinstance(a, Constant) and _DATE.match(str(a.value)) for a, _ in typed):
                 problem += _NUMBERS_AS_DATES
             raise InputError(problem)
-        if function != "ifelse":
+        if function not in ("ifelse", "coalesce"):
             return "boolean"
-        return typed[0][1] if typed[0][1] == typed[1][1] else "number"
+        return typed[0][1] if len({kind for _, kind in typed}) == 1 else "number"
     if text:
         raise InputError(f"`{function}` needs numbers, not {text[0]}")
-    return "number"
+    return "text" if function == "cut" else "number"
+
+
+def _type_from_text(function: str, typed: list[tuple[Expression, ColumnType]]) -> ColumnType:
+    for argument, kind in typed:
+        found = _describe(argument, kind)
+        if function not in DATE_FUNCTIONS and kind != "text":
+            raise InputError(f"`{function}` needs text, not {found}; `types` can make codes text")
+        if kind != "text":
+            hint = _NUMBERS_AS_DATES if isinstance(argument, Name) else "; write '2024-01-31'"
+            raise InputError(f"`{function}` needs dates, not {found}{hint}")
+        if function in DATE_FUNCTIONS and any(isinstance(b, Call) for b in branches(argument)):
+            raise InputError(f"`{function}` needs dates, not the result of lower() or cut()")
+    types: dict[str, ColumnType] = {"lower": "text", "starts_with": "boolean"}
+    return types.get(function, "number")
+
+
+def branches(expression: Expression) -> Iterator[Expression]:
+    """What an expression may evaluate to: itself, or the choices of its `ifelse` or `coalesce`."""
+    if isinstance(expression, Call) and expression.function in ("ifelse", "coalesce"):
+        for branch in expression.arguments[expression.function == "ifelse" :]:
+            yield from branches(branch)
+    else:
+        yield expression
 
 
 def evaluate(expression: Expression, columns: Mapping[str, Values], rows: int) -> Values:
@@ -128,7 +154,9 @@ def _evaluate(expression: Expression, columns: Mapping[str, Values]) -> Any:
         return arguments[0].str.replace(r"^(\d{4}-\d\d-\d\d) .*", "$1")
     if expression.function == "ifelse":
         return _if_else(*arguments)
-    return _ARITHMETIC[expression.function](*arguments)
+    return (IMPLEMENTATIONS.get(expression.function) or _ARITHMETIC[expression.function])(
+        *arguments
+    )
 
 
 def _as_condition(answer: Any, *operands: Any) -> Any:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from math import isfinite
 from typing import NamedTuple
 
 from plait.errors import InputError
@@ -31,7 +32,11 @@ FUNCTIONS = {
     "pmin": 2,
     "pmax": 2,
     "ifelse": 3,
+    **dict.fromkeys(("year", "month", "lower"), 1),
+    **dict.fromkeys(("days_between", "years_between", "starts_with", "coalesce", "cut"), 2),
 }
+"""How many arguments each takes. `coalesce` may have more."""
+DATE_FUNCTIONS = ("days_between", "years_between", "year", "month")
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 _SYNONYMS = {"|": "or", "||": "or", "&": "and", "&&": "and", "!": "not", "%in%": "in"}
 _SYNONYMS |= {"^": "**", "%%": "%", "is.na": "is_missing", "ceiling": "ceil"}
@@ -41,9 +46,9 @@ _PRECEDENCE |= dict.fromkeys((*COMPARISONS, "in", "not"), 4)
 _NOT, _SIGN = 3, 7
 # R applies these before the listed operators on their left, and Python after them.
 _NEEDS_BRACKETS_AFTER = {"%%": ("*", "/"), "%in%": ("*", "/", "+", "-", *COMPARISONS)}
-_STEP_FUNCTIONS = (*COMPARISONS, "in", "%", "floor", "ceil")
+_STEP_FUNCTIONS = (*COMPARISONS, "in", "%", "floor", "ceil", "cut")
 _BOOLEANS = {word: word[0] in "tT" for word in ("true", "True", "TRUE", "false", "False", "FALSE")}
-_MAX_HEIGHT = 150
+MAX_HEIGHT = 150
 SAVED = "model"
 """The `what` of an expression in a saved model, which keeps the meaning that it was fitted with."""
 
@@ -223,8 +228,8 @@ def _operator_name(token: Lexeme) -> str:
 
 def _call(tokens: Scanner, function: str, *arguments: Expression) -> Call:
     height = 1 + max((a.height for a in arguments if isinstance(a, Call)), default=0)
-    if height > _MAX_HEIGHT:
-        raise tokens.error(f"it chains more than {_MAX_HEIGHT} operations")
+    if height > MAX_HEIGHT:
+        raise tokens.error(f"it chains more than {MAX_HEIGHT} operations")
     return Call(function, arguments, height)
 
 
@@ -243,18 +248,37 @@ def _read_call(tokens: Scanner, name: Lexeme) -> Expression:
         problem = f"the function {name.text[:40]!r} is not allowed; {suggest(function, FUNCTIONS)}"
         raise tokens.error(problem, name)
     arguments = [read_expression(tokens)]
+    if function == "cut":
+        return _read_cut(tokens, name, arguments[0])
     while tokens.accept(","):
         arguments.append(read_expression(tokens))
     tokens.expect(")")
-    if len(arguments) != FUNCTIONS[function]:
+    if len(arguments) != FUNCTIONS[function] and not (function == "coalesce" and arguments[1:]):
         problem = f"{function}() takes {FUNCTIONS[function]} argument(s), not {len(arguments)}"
         raise tokens.error(problem, name)
+    if function == "starts_with" and not isinstance(arguments[1], Constant):
+        raise tokens.error("starts_with() takes quoted text, as in starts_with(icd, 'E11')", name)
     return arguments[0] if function == "I" else _call(tokens, function, *arguments)
+
+
+def _read_cut(tokens: Scanner, name: Lexeme, values: Expression) -> Expression:
+    tokens.expect(",")
+    edges = _read_list(tokens)
+    tokens.expect(")")
+    numbers = [edge.value for edge in edges if type(edge.value) is float and isfinite(edge.value)]
+    if len(numbers) < len(edges) or numbers != sorted(set(numbers)):
+        raise tokens.error("cut() takes rising numbers, as in cut(age, [40, 65])", name)
+    return _call(tokens, "cut", values, *edges)
 
 
 def _read_membership(tokens: Scanner, left: Expression, negated: bool) -> Expression:
     if negated:
         tokens.expect("in")
+    test = _call(tokens, "in", left, *_read_list(tokens))
+    return _call(tokens, "not", test) if negated else test
+
+
+def _read_list(tokens: Scanner) -> list[Constant]:
     tokens.accept("c")
     bracket = tokens.accept("[", "(")
     if not bracket:
@@ -263,5 +287,4 @@ def _read_membership(tokens: Scanner, left: Expression, negated: bool) -> Expres
     while tokens.accept(",") and tokens.peek().text not in ("]", ")"):
         members.append(read_constant(tokens))
     tokens.expect("]" if bracket == "[" else ")")
-    test = _call(tokens, "in", left, *members)
-    return _call(tokens, "not", test) if negated else test
+    return members

@@ -31,7 +31,8 @@ class Variable:
     """A column or an expression in a formula, written as `source` and shown as `label`.
 
     Variables compare by `identity`, which uses the table's own names, so `Age` equals `age`. A
-    factor's levels with fewer pooled rows than `lump_min` are merged.
+    factor's levels with fewer pooled rows than `lump_min` are merged. `is_derived` is set if it
+    uses a column that the dataset or a part derives or recodes.
     """
 
     identity: Expression
@@ -41,10 +42,11 @@ class Variable:
     factor: bool = False
     reference: float | str | bool | None = None
     lump_min: int = 0
+    is_derived: bool = field(default=False, compare=False)
 
     @property
     def is_computed(self) -> bool:
-        return not isinstance(self.expression, Name)
+        return self.is_derived or not isinstance(self.expression, Name)
 
     @classmethod
     def column(cls, name: str, factor: bool = False) -> "Variable":

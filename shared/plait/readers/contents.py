@@ -30,6 +30,7 @@ class Contents:
     def __init__(
         self, tables: Sequence[Table], options: ReadOptions, share: int = 0, shares: int = 1
     ) -> None:
+        self.options = options
         self.detected = [table.detected for table in tables]
         self.has_forced_names = any(table.has_forced_names for table in tables)
         self.is_renamed = options.names is not None

@@ -37,7 +37,7 @@ def read_table(
     contents = source.open()
     if types is None:
         names = [*contents.names, *(f"x{index}" for index in contents.features or [])]
-        inferred = _infer(contents.cell_counts(names))
+        inferred = infer_readings(contents.cell_counts(names))
         return contents.frame({name: (name, inferred[name]) for name in names})
     own = dict(zip(types, _find(source, list(types)), strict=True))
     readings = {n: t if isinstance(t, Reading) else Reading.of(t) for n, t in types.items()}
@@ -71,12 +71,13 @@ def _find(source: Source, names: Sequence[str]) -> list[str]:
 
 def _check_numbers(contents: Contents, names: Sequence[str]) -> None:
     cell_counts = contents.cell_counts(names)
-    _infer(
+    infer_readings(
         {name: [replace(t, declared="number") for t in cell_counts[name]] for name in cell_counts}
     )
 
 
-def _infer(cell_counts: Mapping[str, Sequence[CellCounts]]) -> dict[str, Reading]:
+def infer_readings(cell_counts: Mapping[str, Sequence[CellCounts]]) -> dict[str, Reading]:
+    """How to read each column, judged by these cells alone."""
     decided, readings = infer_types(cell_counts, _OneSite()), {}
     for name in cell_counts:
         if isinstance(reading := decided[name], DataError):

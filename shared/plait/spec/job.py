@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
+from plait.spec.harmonising import DatasetHarmonising, PartHarmonising
 from plait.spec.part import Axis, Sums, location_of
 from plait.spec.read import ReadOptions
 from plait.spec.strict import StrictModel, json_levels, validate
@@ -20,7 +21,7 @@ NAME_RULE = "up to 128 letters, digits and . _ + = -, starting with a letter, a 
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 
 
-class PartSpec(StrictModel):
+class PartSpec(PartHarmonising):
     """A site's file, folder, glob or database source, to be cut into `shares` parts."""
 
     site: Name
@@ -64,7 +65,7 @@ class PartSpec(StrictModel):
         return shares
 
 
-class DatasetSpec(StrictModel):
+class DatasetSpec(DatasetHarmonising):
     """Where the parts of one table are, and how they are read."""
 
     axis: Axis = "rows"

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
 
+from plait.spec.harmonising import Harmonising
 from plait.spec.read import ReadOptions
 from plait.spec.strict import StrictModel
 
@@ -19,6 +20,7 @@ class Part(StrictModel):
     path: str | SkipJsonSchema[None] = None
     source: str | None = None
     read: ReadOptions = ReadOptions()
+    harmonising: Harmonising | None = None
     share: int = Field(default=0, ge=0)
     shares: int = Field(default=1, ge=1)
 

@@ -59,6 +59,8 @@ def run_task(
         kind, name, results.to_plain(value)
     )
     result = algorithm(task, parsed)
+    if data is not None and (flow := data.flow()) and isinstance(result, Mapping | None):
+        result = {**(result or {}), "flow": (result or {}).get("flow", flow)}
     document = results.encode(result) if group.rank == 0 else None
     if document is not None and algorithm.predict is not None:
         with task.artifact(MODEL_FILE) as sink:

@@ -12,7 +12,7 @@ from pydantic import Field
 from plait import Task, algorithm
 from plait.algorithms.describe.figures import Cell, add_counts, add_levels, add_numbers
 from plait.algorithms.describe.permissions import Judge
-from plait.algorithms.describe.withholding import NOTHING, Permission
+from plait.algorithms.describe.withholding import NOTHING, SMALL_COUNT, Permission
 from plait.errors import DataError, InputError
 from plait.federation import MAX_COLUMNS, MAX_LEVELS, level_name, lookalike_warning
 from plait.fields import Params, Where
@@ -48,12 +48,17 @@ def describe(task: Task, params: DescribeParams) -> dict[str, Any]:
     """Counts, means, quantiles and level counts, overall and by group."""
     description = _Description(task, params)
     names = description.choose_columns()
+    description.singling_out = description.table.singling_out(names)
     # Every rank cuts the same batches, since each batch takes rounds of its own.
     step = _BATCH_VALUES // max(*task.data.columns.rows, 1)
     step = max(min(step, _BATCH_CELLS // (len(description.sizes) + 1)), 1)
     for start in range(0, len(names), step):
         description.add(names[start : start + step])
     return description.result()
+
+
+def _counts_alone(given: Permission) -> Permission:
+    return Permission(Permission.only_counts(SMALL_COUNT).withheld | given.withheld, unnamed=True)
 
 
 class _Description:
@@ -75,7 +80,12 @@ class _Description:
             raise InputError("`by` needs a dataset that is split by rows")
         if self.is_by_site:
             self.table.judge_per_site()
+        # A derived column may end pooled counts, which must be known before anything is judged.
+        wanted = [*(params.columns or self.columns.names), *filter(None, [self.by])]
+        derived = [n for n in wanted if self.columns.is_derived(n) and not self.columns.lack(n)]
+        self.columns.types(derived)
         count = int(self.table.mask().sum())
+        self.singling_out: list[str] = []
         self.total = count if task.data.axis == "columns" else int(self.table.sum(count))
         self.rows: dict[Any, NDArray[np.intp]] = {}
         self.sizes: dict[Any, int | None] = {}
@@ -160,6 +170,9 @@ class _Description:
         judge = Judge(self.table, {group: self.rows.get(group, _NO_ROWS) for group in sized})
         found = judge.permissions(columns, has_levels)
         for name, column, (overall, permissions) in zip(names, columns, found, strict=True):
+            if name in self.singling_out:
+                overall = _counts_alone(overall)
+                permissions = {group: _counts_alone(each) for group, each in permissions.items()}
             yield Cell(name, None, column, overall, self.figures[None][name])
             if self.is_by_site:
                 permissions = {self.table.site: overall}

@@ -13,7 +13,6 @@ from plait.algorithms.glm.fit import GlmFit, Likelihood
 from plait.algorithms.glm.params import GlmParams
 from plait.errors import DataError, InputError
 from plait.federation import DesignMatrix, Encoding
-from plait.formula import expression_type
 from plait.predict import Model, Outputs, Rows, class_names
 
 
@@ -128,4 +127,4 @@ def _event(encoding: Encoding) -> Any:
     assert encoding.label is not None
     if encoding.label.levels:
         return class_names(encoding.label.levels)[1]
-    return True if expression_type(encoding.label.source, encoding.types) == "boolean" else 1
+    return True if encoding.type_of(encoding.label) == "boolean" else 1

@@ -18,6 +18,7 @@ from plait.federation.design.request import MatrixRequest
 from plait.federation.design.rows import RowSelection
 from plait.federation.pooling.levels import level_name
 from plait.federation.pooling.quantiles import quantiles
+from plait.formula.functions import lower_edge
 from plait.formula.terms import Variable, full_codings
 from plait.spec.strict import suggest
 
@@ -89,6 +90,8 @@ def agree_on_encoding(selection: RowSelection, request: MatrixRequest) -> Encodi
 
 
 def _reference_first(variable: Variable, levels: list[Level]) -> tuple[Level, ...]:
+    if variable.is_computed and None not in map(lower_edge, levels):
+        levels = sorted(levels, key=lambda level: lower_edge(level) or 0.0)  # the bins of cut()
     wanted = variable.reference
     if wanted is None:
         return tuple(levels)

@@ -1,8 +1,8 @@
 """Comparisons of text: which of them compare dates, and which are probably mistakes.
 
-A column is compared as dates if it meets a date literal, or if it meets another column and either
-of the two holds dates. Its cells and the literals then get the standard spelling of dates, in which
-text sorts by time. A literal without a time stands for its whole day.
+A column is read as dates if a function of dates takes it, if it meets a date literal, or if it
+meets another column and either of the two holds dates. Its cells and the literals then get the
+standard spelling of dates, in which text sorts by time. A literal without a time is its whole day.
 """
 
 import re
@@ -14,8 +14,8 @@ import polars as pl
 
 from plait.errors import InputError
 from plait.federation.pooling.gate import Gate
-from plait.formula.evaluate import Values
-from plait.formula.expression import COMPARISONS, Call, Constant, Expression, Name
+from plait.formula.evaluate import Values, branches
+from plait.formula.expression import COMPARISONS, DATE_FUNCTIONS, Call, Constant, Expression, Name
 from plait.readers.types import dates
 from plait.readers.types.cells import Notation, as_level, as_text
 from plait.readers.types.inference import Reading
@@ -33,6 +33,8 @@ class Comparison:
     operator: str
     columns: tuple[str, ...]
     literals: tuple[str, ...]
+    choices: tuple[str, ...] = ()
+    """The literals that an `ifelse` or a `coalesce` may give, which no cell needs to match."""
 
     @property
     def is_ordered(self) -> bool:
@@ -62,14 +64,17 @@ def with_dates(
     What is put in order must be all dates. A test for equality lets words such as `pending` pass.
     """
     found = list(find_comparisons(expressions, readings))
-    dated = {name for c in found if _dates_in(c) for name in c.columns}
+    taken = {
+        n for n in _date_arguments(expressions) if n in readings and readings[n].type == "text"
+    }
+    dated = taken | {name for c in found if _dates_in(c) for name in c.columns}
     dated |= {name for name, reading in readings.items() if reading.form == "dates"}
     open_cases = [c for c in found if c.is_ordered or len(c.columns) > 1]
     if asked := sorted({name for c in open_cases for name in c.columns} - dated):
         dated |= {name for name, holds in zip(asked, holds_dates(asked), strict=True) if holds}
     while more := {n for c in found if dated & {*c.columns} for n in c.columns} - dated:
         dated |= more
-    ordered = {name for c in found if c.is_ordered for name in c.columns}
+    ordered = taken | {name for c in found if c.is_ordered for name in c.columns}
     return {
         name: replace(reading, type="date" if name in ordered else reading.type, form="dates")
         if name in dated
@@ -83,6 +88,10 @@ def respell_literals(expression: Expression, readings: Mapping[str, Reading]) ->
     if not isinstance(expression, Call):
         return expression
     arguments = [respell_literals(argument, readings) for argument in expression.arguments]
+    if expression.function in DATE_FUNCTIONS:
+        arguments = [
+            _map_literals(a, partial(_as_argument, expression.function)) for a in arguments
+        ]
     comparison = _as_comparison(expression, readings)
     if comparison and comparison.compares_dates(readings):
         arguments = [_map_literals(a, lambda text: _as_date(text, comparison)) for a in arguments]
@@ -119,6 +128,7 @@ def warn_of_comparisons(
         for c in comparisons
         if not c.is_ordered and len(c.columns) == 1 and c.columns[0] not in dated
         for literal in c.literals
+        if literal not in c.choices
     ]
     for name in dict.fromkeys(name for name, _ in sought):
         counts = dict(own[name].alias("level").value_counts().iter_rows()) if name in own else {}
@@ -164,7 +174,7 @@ def _doubt(comparison: Comparison, readings: Mapping[str, Reading], timed: list[
 def _as_comparison(call: Call, readings: Mapping[str, Reading]) -> Comparison | None:
     if call.function not in (*COMPARISONS, "in"):
         return None
-    operands = [operand for argument in call.arguments for operand in _operands(argument)]
+    operands = [operand for argument in call.arguments for operand in branches(argument)]
     names = [o.name for o in operands if isinstance(o, Name) and o.name in readings]
     columns = tuple(name for name in names if readings[name].type in ("text", "date"))
     values = (operand.value for operand in operands if isinstance(operand, Constant))
@@ -172,25 +182,34 @@ def _as_comparison(call: Call, readings: Mapping[str, Reading]) -> Comparison | 
     operator = call.function
     if isinstance(call.arguments[0], Constant):
         operator = _MIRRORED.get(operator, operator)
-    return Comparison(operator, columns, literals) if columns else None
+    chosen = (b for a in call.arguments if isinstance(a, Call) for b in branches(a))
+    choices = tuple(str(choice.value) for choice in chosen if isinstance(choice, Constant))
+    return Comparison(operator, columns, literals, choices) if columns else None
 
 
-def _operands(expression: Expression) -> Iterator[Expression]:
-    """What an expression may evaluate to: itself, or the branches of its `ifelse`."""
-    if isinstance(expression, Call) and expression.function == "ifelse":
-        for branch in expression.arguments[1:]:
-            yield from _operands(branch)
-    else:
-        yield expression
+def _date_arguments(expressions: Iterable[Expression]) -> Iterator[str]:
+    """The columns that functions of dates take."""
+    for call in expressions:
+        if isinstance(call, Call):
+            if call.function in DATE_FUNCTIONS:
+                taken = (branch for argument in call.arguments for branch in branches(argument))
+                yield from (branch.name for branch in taken if isinstance(branch, Name))
+            yield from _date_arguments(call.arguments)
+
+
+def _as_argument(function: str, literal: str) -> str:
+    if date := _literal_date(literal):
+        return date
+    raise InputError(f"`{function}`: {literal!r} is not a clear date; write one as '2024-01-31'")
 
 
 def _map_literals(expression: Expression, change: Callable[[str], str]) -> Expression:
     if isinstance(expression, Constant) and isinstance(expression.value, str):
         return Constant(change(expression.value))
-    if isinstance(expression, Call) and expression.function == "ifelse":
-        condition, *branches = expression.arguments
-        changed = (_map_literals(branch, change) for branch in branches)
-        return replace(expression, arguments=(condition, *changed))
+    if isinstance(expression, Call) and expression.function in ("ifelse", "coalesce"):
+        first = int(expression.function == "ifelse")
+        changed = (_map_literals(branch, change) for branch in expression.arguments[first:])
+        return replace(expression, arguments=(*expression.arguments[:first], *changed))
     return expression
 
 

@@ -20,8 +20,9 @@ from plait.federation.pooling.gate import Gate
 from plait.federation.pooling.people import People
 
 # Beyond this, some sum gives a row's value to within about 3%.
-_MAX_LEVERAGE = 0.999
+MAX_LEVERAGE = 0.999
 _COLLINEAR = 1e-12
+_MAX_PLAIN_COLUMNS = 1_000
 
 
 Column = tuple[str, Callable[[], Floats]]
@@ -91,15 +92,18 @@ def check_block(
         elif not request.predictors[term[0][0]].is_computed:
             plain += columns
     _check_exceptions(gate, products)
-    # The columns of a list are all plain, and may be too many to factorise.
+    # The plain columns of a list may be too many to factorise.
     every = list(range(int(encoding.intercept), begin))
-    every, plain = (every, plain) if request.is_formula else ([], [])
+    if not (request.is_formula or any(variable.is_derived for variable in request.predictors)):
+        every, plain = [], []
+    elif not request.is_formula and len(plain) > _MAX_PLAIN_COLUMNS:
+        every, plain = sorted({*every} - {*plain}), []
 
     def stand_out(columns: list[int], with_computed: bool, among: Gate | None) -> Mask:
         given = zip(request.row_variables, row_variables, strict=True)
         others = {v: values for v, values in given if with_computed or not v.is_computed}
         weights = others.pop(request.weights, None) if request.weights else None
-        return ~(leverages(block, columns, list(others.values()), weights, among) <= _MAX_LEVERAGE)
+        return ~(leverages(block, columns, list(others.values()), weights, among) <= MAX_LEVERAGE)
 
     if every == plain and not any(variable.is_computed for variable in request.row_variables):
         return

@@ -18,12 +18,15 @@ from numpy.typing import NDArray
 from plait.arrays import Block, Floats, assemble_terms, rescale
 from plait.errors import DataError
 from plait.federation.design.comparisons import respell_literals, with_dates
+from plait.federation.harmonise.derivations import Derivations
 from plait.federation.pooling.levels import level_name
-from plait.formula.evaluate import Values, evaluate, is_missing, values_of
-from plait.formula.expression import SAVED, Expression, names_in, parse_expression
+from plait.formula.evaluate import Values, evaluate, is_missing, type_of, values_of
+from plait.formula.expression import SAVED, Expression, Name, names_in, parse_expression
 from plait.readers import ColumnType, Source, as_source, read_sparse, read_table
+from plait.readers.names import Names
 from plait.readers.single import holds_dates
 from plait.readers.types.inference import Reading
+from plait.spec.harmonising import Steps
 from plait.spec.read import ReadOptions
 from plait.spec.strict import StrictModel
 
@@ -98,7 +101,8 @@ class Encoding(StrictModel):
     """How rows become a matrix. `model_dump(mode="json")` stores it, `model_validate` reads it.
 
     A term is a product of (position in `variables`, how many leading levels are left out).
-    `center` and `scale` have one entry for each column of the matrix.
+    `center` and `scale` have one entry for each column of the matrix. `derive` has those of the
+    dataset's derivations that the variables use, and `types` has the types of their inputs.
     """
 
     types: dict[str, ColumnType]
@@ -112,6 +116,8 @@ class Encoding(StrictModel):
     sparse: bool = False
     label: Coded | None = None
     offsets: tuple[Coded, ...] = ()
+    derive: Steps = ()
+    date_format: str | dict[str, str] | None = None
 
     @property
     def names(self) -> list[str]:
@@ -122,9 +128,24 @@ class Encoding(StrictModel):
             names += [":".join(reversed(choice)) for choice in product(*parts)]
         return names
 
+    @property
+    def derivations(self) -> Derivations:
+        return Derivations(self.derive, "the model")
+
+    def type_of(self, coded: Coded) -> ColumnType:
+        """The type of a variable's values."""
+        return type_of(self.derivations.expand(coded.expression), self.types)
+
     def widths(self) -> list[int]:
         """How many columns each term has."""
         return [prod(self._width(*use) for use in term) for term in self.terms]
+
+    def source(self, rows: Any, read: ReadOptions | Mapping[str, Any] | None) -> Source:
+        """New rows, read with the dataset's `date_format` unless `read` has one."""
+        given = read.model_dump() if isinstance(read, ReadOptions) else dict(read or {})
+        return as_source(
+            rows, given | {"date_format": given.get("date_format") or self.date_format}
+        )
 
     def apply(
         self,
@@ -137,7 +158,7 @@ class Encoding(StrictModel):
         A row gets NaN where a value is missing and has no fill, or is not finite. With
         `unknown="ignore"`, a level that was not agreed sets none of its factor's columns.
         """
-        source = as_source(rows, read)
+        source = self.source(rows, read)
         values, count = self._evaluate(self.variables, source)
         plain = None
         if self.sparse_columns:
@@ -152,7 +173,7 @@ class Encoding(StrictModel):
         """The sum of the model's offsets for new rows; 0 if it has none."""
         if not self.offsets:
             return 0.0
-        total: Floats = np.sum(self._evaluate(self.offsets, as_source(rows, read))[0], axis=0)
+        total: Floats = np.sum(self._evaluate(self.offsets, self.source(rows, read))[0], axis=0)
         return total
 
     def build(
@@ -184,8 +205,16 @@ class Encoding(StrictModel):
         return [f"{variable.name}={level}" for level in variable.level_names()[skipped:]]
 
     def _evaluate(self, variables: Iterable[Coded], source: Source) -> tuple[list[Values], int]:
-        expressions = [variable.expression for variable in variables]
-        types = {name: self.types[name] for e in expressions for name in names_in(e)}
+        saved = usable = self.derivations
+        if self.derive:
+            held = Names([source.open().names])
+            usable = saved.for_table(lambda name: held.find(name) is not None)
+        expressions = [usable.expand(variable.expression) for variable in variables]
+        types = {
+            name: self.types.get(name) or type_of(saved.expand(Name(name)), self.types)
+            for expression in expressions
+            for name in names_in(expression)
+        }
         if not types and self.sparse_columns:
             return [], 0
         readings = {name: Reading.of(type) for name, type in types.items()}

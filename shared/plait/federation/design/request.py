@@ -1,6 +1,6 @@
 """What `FederatedTable.matrix` was asked for, as a formula and its options."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
@@ -47,6 +47,19 @@ class MatrixRequest:
     def row_variables(self) -> list[Variable]:
         """What goes with each row beside the matrix: the label, the weight and the offsets."""
         return [v for v in (self.formula.response, self.weights, *self.formula.offsets) if v]
+
+    def with_variables(self, change: Callable[[Variable], Variable]) -> "MatrixRequest":
+        formula = self.formula
+        changed = {
+            variable: change(variable) for variable in (*self.predictors, *self.row_variables)
+        }
+        formula = Formula(
+            formula.response and changed[formula.response],
+            formula.intercept,
+            tuple(tuple(changed[variable] for variable in term) for term in formula.terms),
+            tuple(changed[offset] for offset in formula.offsets),
+        )
+        return replace(self, formula=formula, weights=self.weights and changed[self.weights])
 
     @property
     def missing(self) -> Missing:
@@ -96,7 +109,9 @@ def parse_request(
         factors = {selection.resolve(name) for name in (*options.categorical, *options.bins)}
         unknown = (name for name in names if "(" in name and name not in selection.columns)
         lumped = {name: parse_lumped(name, selection.resolve) for name in unknown}
-        if selection.columns.is_sparse and not (factors or lumped):
+        columns = selection.columns
+        is_derived = columns.has_derived and any(map(columns.is_derived, names))
+        if columns.is_sparse and not (factors or lumped or is_derived):
             plain, names = names, []
         terms = [
             (lumped.get(name) or Variable.column(name, selection.resolve(name) in factors),)

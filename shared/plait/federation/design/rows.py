@@ -27,6 +27,7 @@ from plait.spec.part import Axis
 
 Missing = Literal["error", "drop", "impute", "keep"]
 SITE = "site"
+_UNDEFINED = "{} is not a finite number; `where` can skip rows"
 
 
 class RowSelection:
@@ -133,7 +134,7 @@ class RowSelection:
         self._read = {}
         self._agree_on_rows()
         for variable, faults in undefined:
-            self._refuse(faults, f"{variable.label} is not a finite number; `where` can skip rows")
+            self._refuse(faults, _UNDEFINED.format(variable.label))
         if weights in self.values:
             self._refuse(np.asarray(self.values[weights]) < 0, "a weight is negative")
         if self.gate.check_rows:
@@ -181,10 +182,21 @@ class RowSelection:
         for frame in self.columns.batches(readings):
             yield from ((series.name, values_of(series)) for series in frame)
 
+    def defined(self, variable: Variable, kept: Mask) -> Values:
+        """A loaded variable's values in some rows. It is refused if it fails in one of them."""
+        _, faults = self._gaps(variable, self.values[variable])
+        if faults is not None:
+            self._refuse(faults & kept, _UNDEFINED.format(variable.label))
+        return self.values[variable]
+
     def _present(self) -> dict[str, Mask]:
         """For each column that this rank's variables use, the rows that have a value."""
         names = dict.fromkeys(name for v in self.values for name in names_in(v.expression))
-        return {name: ~is_missing(self._read[name]) for name in names}
+        return {
+            real: ~is_missing(self._read[name])
+            for name in names
+            for real in self.columns.for_ledger(name)
+        }
 
     def _gaps(self, variable: Variable, values: Values) -> tuple[Mask | None, Mask | None]:
         """Rows where a value is missing, and rows where the expression itself fails, as log(0)."""

@@ -34,6 +34,7 @@ class Gate:
     `people` are those of the rows that were last put to use. Where a site keeps a ledger, every
     rank has two more collective checks. `check_rows` gets the rows that are put to use and, for
     each column that is summed, the rows with a value. `check_sites` gets the sites that have rows.
+    `may_count` asks the ledger about rows that are only counted.
     """
 
     def __init__(self, group: Group, site: str, policy: Policy) -> None:
@@ -45,6 +46,7 @@ class Gate:
         self.has_rows_in_use = False
         self.check_rows: Callable[[Mask, Mapping[str, Mask]], None] | None = None
         self.check_sites: Callable[[Collection[str]], None] | None = None
+        self.may_count: Callable[[Mask], bool] = lambda rows: True
         self.warnings: list[str] = []
 
     def protect(self, protection: Protection, on_plain: Callable[[], None]) -> None:

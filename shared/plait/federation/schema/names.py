@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 from plait.errors import DataError
+from plait.federation.harmonise.part import HarmonisedPart
 from plait.policy import Policy
 from plait.readers import Source
 from plait.readers.contents import feature_range
 from plait.readers.names import Names, numbered
 from plait.spec.part import Axis
-from plait.spec.strict import suggest
+from plait.spec.strict import listed, suggest
 
 
 class PartSummary(TypedDict):
@@ -23,12 +24,13 @@ class PartSummary(TypedDict):
     untyped: list[str]
     features: list[int] | None
     named_in_options: list[str]
+    recipes: dict[str, str]
+    warnings: list[str]
 
 
-def summarize(source: Source, policy: Policy) -> PartSummary:
-    """Open a part, if the policy allows it."""
-    policy.check_files(source.site, source.file_names())
-    contents = source.open()
+def summarize(source: Source, part: HarmonisedPart, policy: Policy) -> PartSummary:
+    """What the other ranks are told of a part, if the policy allows it."""
+    contents = part.stored
     if contents.has_forced_names:
         what = "column names from a line that may be data (give `names` instead)"
         policy.check_row_level(source.site, what)
@@ -39,11 +41,13 @@ def summarize(source: Source, policy: Policy) -> PartSummary:
         site=source.site,
         where=source.where,
         rows=contents.rows,
-        names=contents.names,
-        hidden=[name for name in contents.names if not policy.allows_column(name)],
-        untyped=[name for name in contents.names if not contents.is_numeric(name)],
+        names=part.names,
+        hidden=[n for n in part.names if not all(map(policy.allows_column, part.real_columns(n)))],
+        untyped=[name for name in part.names if not part.is_numeric(name)],
         features=None if features is None else [features.start, features.stop],
-        named_in_options=contents.named_in_options,
+        named_in_options=part.named_in_options,
+        recipes=part.recipes,
+        warnings=part.warnings,
     )
 
 
@@ -74,6 +78,8 @@ class AgreedNames:
         self._untyped = [{*part["untyped"]} for part in parts]
         hidden = {self._names.find(name) for part in parts for name in part["hidden"]}
         self.names = [name for name in self._names.union if name not in hidden]
+        self.computed = {self.resolve(name) for part in parts for name in part["recipes"]}
+        """The columns that some part recodes or derives."""
         self._check_rows()
         self._check_options()
 
@@ -95,7 +101,17 @@ class AgreedNames:
         if self._axis == "rows":
             for part, spelling in zip(self.parts, self.spellings, strict=True):
                 if part["rows"] and name not in spelling:
-                    hint = self._hint(name, list(spelling.values()))
+                    # A column that stands beside this one at another part is no misspelling of it.
+                    beside = next(other for other in self.spellings if name in other)
+                    own = list(spelling.values())
+                    hint = self._hint(name, [spelling[n] for n in spelling if n not in beside])
+                    if not hint.startswith("did you mean"):
+                        is_numbered = own == numbered(len(own))
+                        hint = (
+                            self._hint(name, own)
+                            if is_numbered
+                            else f"known: {listed(sorted(own))}"
+                        )
                     return f"{part['where']}: no column {name!r}, which other parts have; {hint}"
         return None
 
@@ -103,6 +119,11 @@ class AgreedNames:
         """Whether every part's format shows a column to hold numbers."""
         pairs = zip(self.spellings, self._untyped, strict=True)
         return not any(spelling.get(name) in untyped for spelling, untyped in pairs)
+
+    def is_made_alike(self, name: str) -> bool:
+        """Whether every part recodes and derives a column in the same way, or none does."""
+        pairs = zip(self.parts, self.spellings, strict=True)
+        return len({part["recipes"].get(own[name]) for part, own in pairs if name in own}) <= 1
 
     @staticmethod
     def _hint(name: str, known: list[str]) -> str:

@@ -1,0 +1,1 @@
+"""Renamed, recoded and derived columns, cohorts, and how the sites compare."""
