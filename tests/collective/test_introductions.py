@@ -102,16 +102,16 @@ def test_a_signature_from_another_run_is_refused(redis_url, monkeypatch):
 
 def alter_offers(monkeypatch, alter):
     """Play a Redis that changes the offers in the hellos."""
-    post = rendezvous.post
+    post = rendezvous.queue_post
 
-    def hub(shard, key, frame, **options):
+    def hub(batch, key, frame, **options):
         head = rendezvous.frames.decode(frame).head
         if "offer" in head:
             alter(head["offer"])
             frame = rendezvous.frames.encode_preamble(head, 0)
-        post(shard, key, frame, **options)
+        post(batch, key, frame, **options)
 
-    monkeypatch.setattr(rendezvous, "post", hub)
+    monkeypatch.setattr(rendezvous, "queue_post", hub)
 
 
 def test_a_hub_cannot_switch_sealing_off(redis_url, monkeypatch):

@@ -8,9 +8,11 @@ import sys
 import traceback
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 
 from plait.api.work import JobTerms, Outcome, Review, Start
+from plait.background import in_background
 from plait.collective import Group, join
 from plait.errors import DataError, InputError
 from plait.federation import FederatedTable
@@ -84,6 +86,21 @@ def _compute(setup: TaskSetup, algorithms: Mapping[str, Algorithm], reporter: Re
     source = reporter.source = source_of_part(work.part, setup.data) if work.part else None
     if source is not None:
         policy.check_files(setup.site, source.file_names())
+    key = load_key(setup.key) if setup.key else None
+    member = member_for(setup, algorithm, source, key)
+    # Joining takes round trips and sends nothing of the data, so the part is read meanwhile.
+    # No timeout: the coordinator tells a lost rank from a slow one, by lease and stall limit.
+    joining = in_background(
+        lambda: join(
+            work.redis_url,
+            job,
+            rank=rank,
+            size=work.size,
+            timeout=None,
+            attempt=attempt,
+            member=member,
+        )
+    )
     versions = environment.describe(algorithm)
     start = Start(
         fingerprint=source and _fingerprint(source, policy),
@@ -93,12 +110,7 @@ def _compute(setup: TaskSetup, algorithms: Mapping[str, Algorithm], reporter: Re
     )
     host.start(start)
 
-    key = load_key(setup.key) if setup.key else None
-    member = member_for(setup, algorithm, source, key)
-    # No timeout: the coordinator tells a lost rank from a slow one, by lease and stall limit.
-    with join(
-        work.redis_url, job, rank=rank, size=work.size, timeout=None, attempt=attempt, member=member
-    ) as group:
+    with joining.result() as group:
         reporter.group = group
         terms = actual_terms(group, setup)
         host.seal = CheckpointSeal(work, terms, key, start.fingerprint)
@@ -115,8 +127,9 @@ def _compute(setup: TaskSetup, algorithms: Mapping[str, Algorithm], reporter: Re
             policy=policy,
             sums=work.sums,
         )
-    if result is not None:
-        host.write_result(result)
+        stored = None if result is None else in_background(partial(host.write_result, result))
+    if stored is not None:
+        stored.result()
 
 
 def _table(setup: TaskSetup, terms: JobTerms, group: Group, source: Source) -> FederatedTable:

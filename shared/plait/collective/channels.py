@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from plait.collective.membership import Membership, WaitMonitor
+from plait.collective.membership import Membership
+from plait.collective.waiting import WaitMonitor
 from plait.errors import UsageError
 from plait.transport import frames
 from plait.transport.frames import Frame

@@ -26,6 +26,8 @@ class Communicator:
         self.pipeline = Pipeline(rank, size, writer, reader)
         self.rank, self.size, self.others = rank, size, self.pipeline.others
         self.number, self.is_optimistic = 0, True
+        self.assumption: bytes | None = None
+        """A digest for the next post. The call is a mismatch unless all ranks give the same."""
         self._writer, self._reader = writer, reader
 
     def seal_with(self, sealer: Sealer) -> None:
@@ -34,11 +36,14 @@ class Communicator:
 
     def handshake(self, what: str, head: dict[str, Any], data: Buffer = b"") -> list[Frame]:
         """Returns every rank's post, in rank order. `what` must be the same on all of them."""
-        head = head | {"call": self.number, "what": what}
+        head = self._head(what, head)
         posts = {self.rank: Frame(head, memoryview(data))}
         if self.others:
             earlier = self._writer.mark()
             self._writer.send(None, head, data)
+            if self.pipeline.lag:  # Over a network, every read would cost a round trip.
+                frames = self._reader.receive_each([Stream(other) for other in self.others])
+                posts.update(zip(self.others, frames, strict=True))
             while len(posts) < self.size:
                 late = [Stream(other) for other in self.others if other not in posts]
                 for stream, frame in self._reader.receive(late):
@@ -60,7 +65,7 @@ class Communicator:
         The first step must send one entry to each other rank below `readers`. Returns [] if the
         posts did match. Otherwise it stops after that step and returns them, as `handshake` does.
         """
-        head = head | {"call": self.number, "what": what, "guess": readers}
+        head = self._head(what, head) | {"guess": readers}
         preamble, earlier = encode_preamble(head, 0), self._writer.mark()
         self._writer.start_batch()
         self._writer.append(None, 0, preamble)
@@ -76,6 +81,11 @@ class Communicator:
         unexpected.insert(self.rank, None)
         return self._check_match(what, [post or Frame(head, EMPTY) for post in unexpected])
 
+    def _head(self, what: str, head: dict[str, Any]) -> dict[str, Any]:
+        assumption, self.assumption = self.assumption, None
+        head = head | {"call": self.number, "what": what}
+        return head if assumption is None else head | {"assumes": assumption}
+
     def _check_match(self, what: str, posts: list[Frame]) -> list[Frame]:
         for rank, (head, _) in enumerate(posts):
             if "guess" in head:
@@ -87,6 +97,9 @@ class Communicator:
             raise mismatch({r: f"called {f.head.get('what')}" for r, f in enumerate(posts)})
         if any(head.get("call") != self.number for head, _ in posts):
             raise mismatch({r: f"made call {f.head.get('call')}" for r, f in enumerate(posts)})
+        assumed = [head.get("assumes", b"").hex() for head, _ in posts]
+        if len(set(assumed)) > 1:
+            raise mismatch({r: f"assumed {a[:8] or 'nothing'}" for r, a in enumerate(assumed)})
         return posts
 
 

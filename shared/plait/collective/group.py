@@ -80,6 +80,7 @@ def join(
         group = on_error.enter_context(Group(membership))
         try:
             group._introduce(handshake)
+            membership.finish_joining()
         finally:
             membership.forget_hello()
         on_error.pop_all()
@@ -304,6 +305,10 @@ class Group:
             return [Payload.of(piece) for piece in pieces]
 
         return self._call(check, lambda own: exchange.scatter(self._calls, what, root, own)).value()
+
+    def assume(self, digest: bytes) -> None:
+        """Make the next call raise `MismatchError` on all ranks, unless all gave this digest."""
+        self._calls.assumption = digest
 
     def barrier(self) -> None:
         """Return once every rank has called it."""

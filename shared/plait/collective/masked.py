@@ -91,7 +91,8 @@ class MaskedReduce:
         is_inline = words.nbytes <= self._limit
         if not is_inline and self._step == 0:
             self._handshake(b"")
-        self._keys.mask(words, self._calls.number, self._step, self._what, self._head)
+        assumed = () if self._calls.assumption is None else (self._calls.assumption,)
+        self._keys.mask(words, self._calls.number, self._step, self._what, self._head, *assumed)
         if not is_inline:
             self._step += 1
             self._in_chunks(words, "sum", words, None)

@@ -13,23 +13,27 @@ import selectors
 import socket
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import replace
+from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
+from plait.background import in_background
 from plait.collective import rendezvous
-from plait.collective.rendezvous import name_ranks
 from plait.errors import GroupTimeoutError, PeerError, SecurityError, TransportError
 from plait.secure.session import SessionKeys
 from plait.transport import frames
 from plait.transport.keys import Keys, Stream
 from plait.transport.sealing import SEALED_HEAD, Sealer
 from plait.transport.shards import KEY_TTL_SECONDS, RETRY_SECONDS, Shard, open_shards
+from plait.transport.urls import USER_PREFIX
 
 _MIN_RETRY_SECONDS = 2.0
 # A live rank that lost its connection subscribes again well within this time.
 _DEATH_SECONDS = 2.0
-_MAX_GAP_SECONDS = 1.5
+MAX_GAP_SECONDS = 1.5
 _REFRESH_SECONDS, _RESUBSCRIBE_SECONDS = KEY_TTL_SECONDS / 60, 0.05
 
 
@@ -42,17 +46,14 @@ class Presence:
 
     def __init__(self, shards: Sequence[Shard], channel: str) -> None:
         self._shards, self._channel = shards, channel
-        subscription = shards[0].call(self._subscribe)
+        self.subscribed = in_background(lambda: shards[0].call(self._subscribe))
         self._woken, self._waker = socket.socketpair()
         self._is_closed = threading.Event()
-        self._thread = threading.Thread(
-            target=self._run, args=(subscription,), name="plait-presence", daemon=True
-        )
+        self._thread = threading.Thread(target=self._run, name="plait-presence", daemon=True)
         self._thread.start()
 
-    def _subscribe(self, client: Any) -> Any:
-        pool = client.connection_pool
-        connection = pool.connection_class(**pool.connection_kwargs)
+    def _subscribe(self, _: object) -> Any:
+        connection: Any = self._shards[0].try_connect()
         try:
             connection.send_command("SUBSCRIBE", self._channel)
             connection.read_response()
@@ -61,8 +62,10 @@ class Presence:
             raise
         return connection
 
-    def _run(self, subscription: Any) -> None:
-        self._hold(subscription)
+    def _run(self) -> None:
+        if self.subscribed.exception() is not None:
+            return
+        self._hold(self.subscribed.result())
         while not self._is_closed.wait(_RESUBSCRIBE_SECONDS):
             with contextlib.suppress(TransportError):
                 self._hold(self._shards[0].call(self._subscribe, 0))
@@ -105,30 +108,49 @@ class Membership:
         self._absent: dict[int, tuple[float, float]] = {}
         self._status: dict[str, Any] | None = None
         self._lock = threading.Lock()
+        # A task's Redis user may not list keys, so the coordinator deletes them.
+        self._may_delete = not (urlsplit(url).username or "").startswith(USER_PREFIX)
         nonce = secrets.token_hex(8)
         with contextlib.ExitStack() as undo:
-            self.shards = undo.enter_context(open_shards(url, retry_seconds, keys.group))
+            spares = 3 if self.others else 1  # for the presence, and the collectives' two
+            self.shards = undo.enter_context(open_shards(url, retry_seconds, keys.group, spares))
             self._shard = self.shards[0]
-            undo.callback(Presence(self.shards, keys.presence(rank, nonce)).close)
+            undo.callback((presence := Presence(self.shards, keys.presence(rank, nonce))).close)
+            if not self._shard.is_far:
+                presence.subscribed.result()
             self._hello = rendezvous.hello_key(self._shard, keys, rank)
             try:
                 self._nonces, self.offers = rendezvous.meet(
                     self._shard, keys, rank, size, nonce, offer, timeout
                 )
             except GroupTimeoutError:
-                self.forget_hello()
+                self._shard.delete(self._hello)
                 raise
+            presence.subscribed.result()
             # A slower rank may still be waiting for this hello, so notice if Redis loses it.
             self._shard.track(self._hello)
             self.keys = replace(keys, run=rendezvous.run_id(self._nonces))
-            rendezvous.post(
-                self._shard, self._status_key(rank), rendezvous.EMPTY_FRAME, create=True
-            )
-            self._shard.track(self._status_key(rank))
+            self._writes = [self._overlap(self._create_status)]
             self._release = undo.pop_all()
 
+    def _overlap(self, write: Callable[[], None]) -> Future[None]:
+        """Start a write. Wait for it only if Redis is near."""
+        future = in_background(write)
+        if not self._shard.is_far:
+            future.result()
+        return future
+
+    def _create_status(self) -> None:
+        key, frame = self._status_key(self.rank), rendezvous.EMPTY_FRAME
+        self._shard.batch(partial(rendezvous.queue_post, key=key, frame=frame, create=True))
+        self._shard.track(key)
+
+    def finish_joining(self) -> None:
+        """Raise if this rank's status could not be created."""
+        self._writes[0].result()
+
     def forget_hello(self) -> None:
-        self._shard.delete(self._hello)
+        self._writes.append(self._overlap(partial(self._shard.delete, self._hello)))
 
     def use_keys(self, session: SessionKeys) -> Sealer:
         """Seal this rank's status, and the frames of every channel opened from now on."""
@@ -138,8 +160,14 @@ class Membership:
     def _status_key(self, rank: int) -> str:
         return self.keys.key(Stream(rank), "status", self._shard.tag)
 
-    def _statuses(self, ranks: list[int]) -> dict[int, dict[str, Any]]:
-        entries = rendezvous.last_entries(self._shard, [self._status_key(rank) for rank in ranks])
+    def _statuses(
+        self,
+        ranks: list[int],
+        first: Callable[[Any], object] = lambda batch: None,
+        retry: float | None = None,
+    ) -> dict[int, dict[str, Any]]:
+        keys = [self._status_key(rank) for rank in ranks]
+        entries = rendezvous.last_entries(self._shard, keys, first, retry)
         return {
             rank: status
             for rank, (_, entry) in zip(ranks, entries, strict=True)
@@ -169,7 +197,8 @@ class Membership:
             first, last = self._absent.pop(rank, (now, now))
             if not is_absent:
                 return False
-            first = first if now - last <= _MAX_GAP_SECONDS else now
+            check_seconds = (len(self.shards) + 2) * self._shard.round_trip
+            first = first if now - last <= MAX_GAP_SECONDS + check_seconds else now
             self._absent[rank] = (first, now)
             return now - first >= _DEATH_SECONDS
 
@@ -209,69 +238,34 @@ class Membership:
                 return {"cause": first, "why": "did not answer in time"}
         return {"cause": self.rank, "why": f"raised {type(error).__name__}"}
 
-    def announce(self, error: BaseException | None) -> None:
-        """Tell the others, once, that this rank sends no more."""
+    def announce(self, error: BaseException | None) -> dict[int, dict[str, Any]] | None:
+        """Tell the others, once, that this rank sends no more. That call returns their statuses."""
         with self._lock:
             if self._status is not None:
-                return
+                return None
             self._status = self._status_for(error)
         retry = 0 if isinstance(error, TransportError) else None
         frame = frames.encode_preamble(self._status, 0)
         if self.sealer is not None:
             frame = b"".join(self.sealer.seal("status", Stream(self.rank), 1, frame))
+        key = self._status_key(self.rank)
+        post = partial(rendezvous.queue_post, key=key, frame=frame, create=False)
+        wait(self._writes)
         with contextlib.suppress(TransportError):  # they see the presence end instead
-            key = self._status_key(self.rank)
-            rendezvous.post(self._shard, key, frame, create=False, retry=retry)
+            return self._statuses(self.others, post, retry)
+        return None
 
     def close(self, error: BaseException | None) -> None:
-        self.announce(error)
+        statuses = self.announce(error)
+        wait(self._writes)
         assert self._status is not None
         if isinstance(error, TransportError):
             for shard in self.shards:
                 shard.retry_seconds = 0
         # What cannot be deleted now expires, or is deleted by the coordinator.
         with self._release, contextlib.suppress(TransportError):
-            statuses = self._statuses(self.others)
+            statuses = self._statuses(self.others) if statuses is None else statuses
             dead = {n["cause"] for n in [self._status, *statuses.values()] if n["why"] == "died"}
-            if all(rank in statuses or rank in dead for rank in self.others):
+            if self._may_delete and all(rank in statuses or rank in dead for rank in self.others):
                 for shard in self.shards:
                     shard.delete_matching(self.keys.run_pattern())
-
-
-def _relevance(error: PeerError | SecurityError) -> int:
-    """Lowest for the error that best explains why a wait cannot end."""
-    return 0 if isinstance(error, SecurityError) else 2 if error.why == "left" else 1
-
-
-class WaitMonitor:
-    """Called while one thread waits for other ranks. Raises if they have gone or timed out."""
-
-    def __init__(self, membership: Membership) -> None:
-        self._membership = membership
-        self._gone: dict[int, PeerError | SecurityError] = {}
-        self._silent = 0.0
-        self._last: tuple[float, Collection[int]] = (0.0, ())
-
-    @property
-    def waiting_for(self) -> Collection[int]:
-        when, awaited = self._last
-        return awaited if time.monotonic() - when < _MAX_GAP_SECONDS else ()
-
-    def __call__(self, awaited: Collection[int], silent: float) -> None:
-        membership = self._membership
-        self._last = (time.monotonic(), awaited)
-        # A rank's last entries may still have been on their way when its status was seen, so it
-        # counts as gone only if nothing has arrived by the next call.
-        errors = [self._gone[rank] for rank in awaited if rank in self._gone]
-        if errors and silent > self._silent:
-            raise min(errors, key=_relevance)
-        self._silent = silent
-        for shard in membership.shards:
-            shard.check()
-        self._gone = membership.gone(awaited)
-        if membership.timeout is not None and silent > membership.timeout and not self._gone:
-            raise GroupTimeoutError(
-                f"rank {membership.rank} of group {membership.keys.group!r} heard nothing from "
-                f"{name_ranks(awaited)} for {membership.timeout:g} s",
-                sorted(awaited),
-            )

@@ -7,8 +7,8 @@ new nonce, so a hello from an earlier run cannot match. The run's id is a hash o
 
 import hashlib
 import time
-from collections.abc import Iterable
-from operator import methodcaller
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from plait.errors import GroupTimeoutError, MismatchError
@@ -17,7 +17,8 @@ from plait.transport.keys import Keys, Stream
 from plait.transport.shards import KEY_TTL_SECONDS, Shard
 
 EMPTY_FRAME = frames.encode_preamble({}, 0)
-_BLOCK_MILLISECONDS = 200
+# A poll waits for the next hello of up to this many ranks, one after another, for this long each.
+_MAX_AWAITED, _BLOCK_MILLISECONDS = 4, 100
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -29,20 +30,40 @@ def run_id(nonces: list[str]) -> str:
     return hashlib.sha256("".join(nonces).encode()).hexdigest()[:12]
 
 
-def last_entries(shard: Shard, keys: list[str]) -> list[tuple[bytes, bytes]]:
-    """The id and frame of the newest entry in each stream, or an empty frame if there is none."""
-    replies = shard.batch(lambda batch: [batch.xrevrange(key, count=1) for key in keys])
+def last_entries(
+    shard: Shard,
+    keys: list[str],
+    first: Callable[[Any], object] = lambda batch: None,
+    retry: float | None = None,
+) -> list[tuple[bytes, bytes]]:
+    """The id and frame of the newest entry in each stream, or an empty frame if there is none.
+
+    `first` may queue commands that run before the reads, in the same round trip.
+    """
+
+    def queue(batch: Any) -> None:
+        first(batch)
+        for key in keys:
+            batch.xrevrange(key, count=1)
+
+    replies = shard.batch(queue, retry)
     return [
         (found[0][0], found[0][1].get(frames.FIELD, b"")) if found else (b"0", EMPTY_FRAME)
-        for found in replies
+        for found in replies[len(replies) - len(keys) :]
     ]
 
 
-def post(shard: Shard, key: str, frame: bytes, *, create: bool, retry: float | None = None) -> None:
-    """Write to a stream that keeps only its newest entry. `retry` is in seconds."""
-    entry = {frames.FIELD: frame}
-    options = {"maxlen": 1, "approximate": False, "nomkstream": not create}
-    shard.batch(lambda b: b.xadd(key, entry, **options).expire(key, KEY_TTL_SECONDS), retry)
+def queue_post(batch: Any, key: str, frame: bytes, *, create: bool) -> None:
+    """Queue a write to a stream that keeps only its newest entry."""
+    batch.xadd(key, {frames.FIELD: frame}, maxlen=1, approximate=False, nomkstream=not create)
+    batch.expire(key, KEY_TTL_SECONDS)
+
+
+def _post_and_wait(key: str, hello: bytes | None, after: dict[str, bytes], batch: Any) -> None:
+    if hello is not None:
+        queue_post(batch, key, hello, create=True)
+    for stream, id in after.items():
+        batch.xread({stream: id}, block=_BLOCK_MILLISECONDS)
 
 
 def hello_key(shard: Shard, keys: Keys, rank: int) -> str:
@@ -61,11 +82,16 @@ def meet(
     """Wait until all ranks have joined. Returns their nonces, and their offers of keys."""
     streams = [hello_key(shard, keys, other) for other in range(size)]
     began = time.monotonic()
-    posted: dict[str, Any] = {}
+    others = [other for other in range(size) if other != rank]
+    view: list[Any] = [nonce if other == rank else None for other in range(size)]
+    posted = {"nonce": nonce, "view": view, "offer": offer}
+    unsent: bytes | None = frames.encode_preamble(posted, 0)
+    after = {streams[other]: b"0" for other in others[:_MAX_AWAITED]}
     while True:
-        ids, entries = zip(*last_entries(shard, streams), strict=True)
+        first = partial(_post_and_wait, streams[rank], unsent, after)
+        ids, entries = zip(*last_entries(shard, streams, first), strict=True)
         hellos = [frames.decode(entry).head for entry in entries]
-        if posted and hellos[rank].get("nonce", nonce) != nonce:
+        if hellos[rank].get("nonce", nonce) != nonce:
             raise MismatchError(f"another process joined group {keys.group!r} as rank {rank} too")
         view = [
             nonce if other == rank else hello.get("nonce") for other, hello in enumerate(hellos)
@@ -73,25 +99,25 @@ def meet(
         mine = {"nonce": nonce, "view": view, "offer": offer}
         wrong_size = [r for r, hello in enumerate(hellos) if len(hello.get("view", view)) != size]
         # Post a partial view only to prove to a rank with another size that this hello is new.
-        if not posted or not hellos[rank] or (mine != posted and (all(view) or wrong_size)):
-            post(shard, streams[rank], frames.encode_preamble(posted := mine, 0), create=True)
-        for other in wrong_size:
-            if nonce in (theirs := hellos[other]["view"]):
-                raise MismatchError(
-                    f"rank {rank} joined group {keys.group!r} with size {size}, "
-                    f"but rank {other} with size {len(theirs)}"
-                )
-        others = [other for other in range(size) if other != rank]
+        is_news = not hellos[rank] or (mine != posted and (all(view) or wrong_size))
+        unsent = frames.encode_preamble(posted := mine, 0) if is_news else None
+        conflicts = [other for other in wrong_size if nonce in hellos[other]["view"]]
         late = [other for other in others if hellos[other].get("view") != view]
+        if unsent and (conflicts or not late):
+            shard.batch(partial(_post_and_wait, streams[rank], unsent, {}))
+        for other in conflicts:
+            raise MismatchError(
+                f"rank {rank} joined group {keys.group!r} with size {size}, "
+                f"but rank {other} with size {len(hellos[other]['view'])}"
+            )
         if not late and all(view):
             offers = [hello.get("offer", {}) for hello in hellos]
             offers[rank] = offer  # not as Redis gave it back, or Redis could turn sealing off
             return [str(seen) for seen in view], offers
+        absent = [other for other in late if not view[other]] or late
         if timeout is not None and time.monotonic() - began > timeout:
-            absent = [other for other in late if not view[other]] or late
             raise GroupTimeoutError(
                 f"{name_ranks(absent)} did not join group {keys.group!r} within {timeout:g} s",
                 absent,
             )
-        after = {streams[other]: ids[other] for other in others}
-        shard.call(methodcaller("xread", after, block=_BLOCK_MILLISECONDS))
+        after = {streams[other]: ids[other] for other in absent[:_MAX_AWAITED]}

@@ -194,6 +194,14 @@ class FederatedTable:
         """Reveal the root's `value` alone."""
         return self.gate.broadcast(what, value, root, row_level=row_level)
 
+    def assume_same(self, value: Any) -> None:
+        """Check, at no cost in round trips, that all ranks have worked out the same `value`.
+
+        Its digest goes with the next collective call. If the digests differ, that call raises
+        `MismatchError` on all ranks. All see the digest, so `value` must follow from totals alone.
+        """
+        self.gate.assume_same(value)
+
     def check_size(self, rows: int, parameters: int = 0) -> None:
         """Refuse, once for many sums, if they cover too few `rows` for so many `parameters`."""
         self.gate.check_size(rows, parameters)
@@ -281,7 +289,7 @@ class FederatedTable:
         if derive := self.columns.derivations.needed_for(used):
             saved = {"derive": derive, "date_format": self._date_format}
             encoding = encoding.model_copy(update=saved)
-        design = build_design(selection, request, encoding, counts)
+        design = build_design(selection, request, encoding, counts, are_levels_checked=True)
         if chosen.center or chosen.scale:
             standardize(design, chosen.center, chosen.scale)
         return design

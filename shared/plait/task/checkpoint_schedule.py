@@ -16,6 +16,8 @@ _PERIOD_SECONDS = 0.25
 _MAX_SHARE_OF_TIME = 0.02
 # Steps may slow down at any time, and a request to stop must wait for the next vote.
 _MAX_STEPS_APART = 100
+# The gap between votes grows gradually, and faster if a vote takes longer than this.
+_SLOW_VOTE_SECONDS = 0.03
 
 
 class Vote(NamedTuple):
@@ -39,18 +41,22 @@ def decide(votes: Sequence[Vote], checkpoint_seconds: float, steps_since_last: i
     cost = min(vote.seconds_per_vote for vote in votes)
     period = min(max(_PERIOD_SECONDS, cost / _MAX_SHARE_OF_TIME), checkpoint_seconds)
     pace = max(1e-9, *(vote.seconds_per_step for vote in votes))
-    apart = int(min(period / pace, 4 * steps_since_last, _MAX_STEPS_APART))
+    growth = 8 if cost > _SLOW_VOTE_SECONDS else 4
+    apart = int(min(period / pace, growth * steps_since_last, _MAX_STEPS_APART))
     return Decision(steps_since_last > 0 and (is_due or stop), stop, max(apart, 1))
 
 
 class CheckpointSchedule:
-    """One rank's side of the votes. The first is at the step where the attempt starts."""
+    """One rank's side of the votes. The first is as the attempt starts, or one step later."""
 
     def __init__(self, group: Group, checkpoint_seconds: float, step: int) -> None:
         self._group, self._checkpoint_seconds = group, checkpoint_seconds
         self.next_vote = self._last_step = step
         self._voted_at = self._saved_at = time.monotonic()
         self._cost = float("inf")
+        # The first vote is otherwise a barrier for tails and matrices, which secure mode has not.
+        if group.is_secure:
+            self.next_vote, self._cost = step + 1, group.channels.membership.shards[0].round_trip
 
     def vote(self, step: int, is_stopping: bool) -> Decision:
         began, steps = time.monotonic(), step - self._last_step

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from plait.background import in_background
 from plait.collective import Group
 from plait.federation import FederatedTable
 from plait.federation.pooling.protection import about, choose_protection
@@ -62,16 +63,20 @@ def run_task(
     if data is not None and (flow := data.flow()) and isinstance(result, Mapping | None):
         result = {**(result or {}), "flow": (result or {}).get("flow", flow)}
     document = results.encode(result) if group.rank == 0 else None
+    stored = None
     if document is not None and algorithm.predict is not None:
-        with task.artifact(MODEL_FILE) as sink:
-            head = {
-                "format": MODEL_FORMAT,
-                "algorithm": algorithm.name,
-                "version": algorithm.version,
-            }
-            sink.write(results.encode(head | {"result": result}))
+        head = {"format": MODEL_FORMAT, "algorithm": algorithm.name, "version": algorithm.version}
+        model = results.encode(head | {"result": result})
+        stored = in_background(partial(_store_model, task, model))
     group.meet("the end of the algorithm")
+    if stored is not None:
+        stored.result()
     return document
+
+
+def _store_model(task: Task, model: bytes) -> None:
+    with task.artifact(MODEL_FILE) as sink:
+        sink.write(model)
 
 
 def _protect(

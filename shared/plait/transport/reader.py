@@ -77,14 +77,18 @@ class StreamReader:
         return self._cursors[name]
 
     def _idle(self, silent: float) -> None:
-        self._also_due = [cursor for cursor in self._also_due if not self._has_next(cursor)]
+        if self._also_due:
+            self._also_due = self._without_next(self._also_due)
         self._on_idle(
             [*self._awaited, *(cursor.stream.writer for cursor in self._also_due)], silent
         )
 
-    def _has_next(self, cursor: _Cursor) -> bool:
-        id = f"{cursor.read + 1}-0"
-        return bool(self._shards[cursor.lane].call(lambda c: c.xrange(cursor.key, id, id)))
+    def _without_next(self, cursors: list[_Cursor]) -> list[_Cursor]:
+        """Those of a lane's cursors whose next entry is not in Redis yet."""
+        ids = [(cursor.key, f"{cursor.read + 1}-0") for cursor in cursors]
+        shard = self._shards[cursors[0].lane]
+        found = shard.batch(lambda batch: [batch.xrange(key, id, id) for key, id in ids])
+        return [cursor for cursor, entries in zip(cursors, found, strict=True) if not entries]
 
     def request(self, stream: _Name, preamble: bytes, into: memoryview) -> None:
         """Ask for the stream's next entry, expecting this preamble and data that fills `into`.
@@ -139,7 +143,7 @@ class StreamReader:
         return unexpected
 
     def take_each(self, count: int) -> list[Frame | None]:
-        """`take` one entry from each of `count` writers, reporting every late one to `on_idle`."""
+        """`take` one entry from each of `count` writers on a lane. `on_idle` gets all late ones."""
         self._also_due = [request.cursor for request in islice(self._requests, count)]
         results = []
         for _ in range(count):
@@ -184,6 +188,28 @@ class StreamReader:
                 return [(s, _writable(frame)) for s, frame in self._reply(connection, cursors)]
             except ConnectionLostError as lost:
                 connection.reopen(lost)
+
+    def receive_each(self, streams: Sequence[Stream]) -> list[Frame]:
+        """The next entry of each of a lane's `streams`, in one round trip whenever they come."""
+        cursors = [self._cursor(stream) for stream in streams]
+        if self._requests or len({cursor.lane for cursor in cursors}) != 1:
+            raise UsageError("receive_each reads one lane, and only when every request is taken")
+        connection = self._connections[cursors[0].lane]
+        received: list[Frame] = []
+        self._also_due = cursors.copy()
+        while left := cursors[len(received) :]:
+            lasts = [(cursor.bulk_key, b"%d" % cursor.read) for cursor in left]
+            try:
+                connection.send([b"".join(_READ_ONE % (key, len(n), n) for key, n in lasts)])
+                for cursor in left:
+                    self._awaited = (cursor.stream.writer,)
+                    if self._also_due and self._also_due[0] is cursor:
+                        del self._also_due[0]
+                    [(_, frame)] = self._reply(connection, [cursor])
+                    received.append(_writable(frame))
+            except ConnectionLostError as lost:
+                connection.reopen(lost)
+        return received
 
     def _reply(
         self, connection: RespConnection, cursors: Sequence[_Cursor]

@@ -99,7 +99,9 @@ class RespConnection:
         elif not isinstance(error, BlockingIOError):
             raise ConnectionLostError(str(error))
         began = time.monotonic()
-        self._idle(self._silent + _TICK_SECONDS)
+        # `idle` may send commands of its own, so first give a reply the time to arrive.
+        if self._silent + _TICK_SECONDS > 2 * self.shard.round_trip:
+            self._idle(self._silent + _TICK_SECONDS)
         self._silent += _TICK_SECONDS + time.monotonic() - began
         if self._silent - self._silent_at_open > self._silence_limit:
             # Doubling keeps a link that is merely slow from being reconnected again and again.

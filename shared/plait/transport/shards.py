@@ -12,12 +12,14 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, TypeVar
 
 import redis
 from redis.crc import key_slot
 
+from plait.background import in_background
 from plait.errors import RedisFullError, TransportError
 from plait.transport.connections import SocketConnection, connection_options
 
@@ -27,6 +29,7 @@ RETRY_SECONDS = 10.0
 KEY_TTL_SECONDS = 3600
 _FIRST_CONTACT_SECONDS = 2.0
 _NEAR_SECONDS, _NEAR_TRIES = 0.001, 5
+_FAR_SECONDS, _LONGEST_ROUND_TRIP = 0.03, 0.5
 # Parts of Redis's error replies, and what each means for the user.
 _EXPLANATIONS = {
     "read only replica": "it is a read-only replica; promote it, or give the primary's URL",
@@ -45,6 +48,11 @@ def _time_ping(connection: Any) -> float:
     connection.send_command("PING")
     connection.read_response()
     return time.perf_counter() - began
+
+
+def _discard(spare: Future[Any]) -> None:
+    if spare.exception() is None:
+        spare.result().disconnect()
 
 
 class Backoff:
@@ -71,6 +79,9 @@ class Shard:
         self.retry_seconds = retry_seconds
         host, port = options.get("host", "localhost"), options.get("port", 6379)
         self.address: str = options.get("path") or f"{host}:{port}"
+        self.round_trip = 0.0
+        """Roughly the seconds that a reply takes, from the first command."""
+        self._spares: list[Future[SocketConnection]] = []
         self._pool = redis.ConnectionPool(**options)
         self._client = redis.Redis(connection_pool=self._pool)
         self._tracked: set[str] = set()
@@ -102,11 +113,29 @@ class Shard:
 
         return self.call(run, retry_seconds)
 
+    def open_ahead(self, count: int) -> None:
+        """Start to open connections for `connect` to hand out. Each takes several round trips."""
+        self._spares += [in_background(self._open) for _ in range(count)]
+
+    def _open(self) -> SocketConnection:
+        connection: SocketConnection = self._pool.connection_class(**self._pool.connection_kwargs)
+        connection.connect()  # type: ignore[no-untyped-call]
+        return connection
+
+    def try_connect(self) -> SocketConnection:
+        """One try of `connect`, which raises redis-py's errors."""
+        with suppress(IndexError, redis.RedisError, OSError):
+            return self._spares.pop().result()
+        return self._open()
+
     def connect(self) -> SocketConnection:
         """A new, logged-in connection outside the pool. The caller closes it."""
-        connection: SocketConnection = self._pool.connection_class(**self._pool.connection_kwargs)
-        self.call(lambda _: connection.connect())  # type: ignore[no-untyped-call]
-        return connection
+        return self.call(lambda _: self.try_connect())
+
+    @property
+    def is_far(self) -> bool:
+        """Whether replies take so long that a needless round trip would be noticed."""
+        return self.round_trip > _FAR_SECONDS
 
     def is_near(self) -> bool:
         """Whether the server is on this machine. A tunnel also looks local, but answers slowly."""
@@ -119,7 +148,7 @@ class Shard:
             finally:
                 self._pool.release(connection)
 
-        return self.call(probe)
+        return not self.is_far and self.call(probe)
 
     def track(self, key: str) -> None:
         """Include a key that this process created in `check` and `refresh`."""
@@ -172,13 +201,19 @@ class Shard:
 
     def close(self) -> None:
         self._pool.disconnect()
+        while self._spares:
+            self._spares.pop().add_done_callback(_discard)
 
 
-def _slot_map(client: Any) -> list[Any]:
+def _slot_map(client: Any) -> tuple[list[Any], float]:
+    """The cluster's slots, and the seconds that the command took once connected."""
+    client.connection_pool.release(client.connection_pool.get_connection())
+    began = time.monotonic()
     try:
-        return sorted(client.execute_command("CLUSTER", "SLOTS"), key=lambda span: span[0])
+        slots = sorted(client.execute_command("CLUSTER", "SLOTS"), key=lambda span: span[0])
     except redis.ResponseError:  # not a cluster, or a service that hides the command
-        return []
+        slots = []
+    return slots, min(time.monotonic() - began, _LONGEST_ROUND_TRIP)
 
 
 def _tag_within(spans: list[range]) -> str:
@@ -186,12 +221,18 @@ def _tag_within(spans: list[range]) -> str:
     return next(tag for tag in tags if any(key_slot(tag.encode()) in span for span in spans))
 
 
-def find_shards(url: str, group: str = "", retry_seconds: float = RETRY_SECONDS) -> list[Shard]:
-    """The shards in lane order. The first depends on `group`, to spread groups' small messages."""
+def find_shards(
+    url: str, group: str = "", retry_seconds: float = RETRY_SECONDS, spares: int = 0
+) -> list[Shard]:
+    """The shards in lane order. The first depends on `group`, to spread groups' small messages.
+
+    It also starts to open `spares` connections to the first.
+    """
     options = connection_options(url, retry_seconds)
     seed = Shard(options, retry_seconds)
+    seed.open_ahead(spares)
     try:
-        slots = seed.call(_slot_map, min(retry_seconds, _FIRST_CONTACT_SECONDS))
+        slots, seed.round_trip = seed.call(_slot_map, min(retry_seconds, _FIRST_CONTACT_SECONDS))
     except BaseException:
         seed.close()
         raise
@@ -210,13 +251,17 @@ def find_shards(url: str, group: str = "", retry_seconds: float = RETRY_SECONDS)
         for (host, port), owned in spans.items()
     ]
     start = zlib.crc32(group.encode()) % len(shards)
+    for shard in shards:
+        shard.round_trip = seed.round_trip
+    shards[start].open_ahead(spares)
     return shards[start:] + shards[:start]
 
 
 @contextmanager
-def open_shards(url: str, retry_seconds: float, group: str = "") -> Iterator[list[Shard]]:
+def open_shards(
+    url: str, retry_seconds: float, group: str = "", spares: int = 0
+) -> Iterator[list[Shard]]:
     """`find_shards`, closing them afterwards."""
     with ExitStack() as stack:
-        yield [
-            stack.enter_context(closing(shard)) for shard in find_shards(url, group, retry_seconds)
-        ]
+        shards = find_shards(url, group, retry_seconds, spares)
+        yield [stack.enter_context(closing(shard)) for shard in shards]

@@ -12,7 +12,7 @@ If the trial point is worse than `beta`, or impossible, the step is halved. Othe
 final estimate. A step's size is its Newton decrement, score' inv(information) score: the fall in
 deviance that it predicts. That can be measured far below the rounding of the deviance itself.
 
-Different CPUs round differently, so one rank should update and broadcast its `state_dict`.
+Different CPUs round differently, so all ranks must follow one rank's `state_dict`.
 """
 
 from collections.abc import Iterator, Sequence

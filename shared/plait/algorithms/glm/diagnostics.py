@@ -15,29 +15,32 @@ _ROUNDING = 4 * np.finfo(float).eps
 _MAX_DISPERSION, _DISPERSION_P_VALUE = 1.5, 0.01
 
 
+def pool_flags(params: GlmParams, design: DesignMatrix, fit: GlmFit) -> Mask:
+    """Collective. Whether any row has each of the four properties that `Diagnostics` warns of."""
+    assert design.label is not None
+    model, y, weights = fit.likelihood, design.label, fit.likelihood.weights
+    is_binary = (y == 0) | (y == 1)
+    counts, repeats = np.zeros((2, 1), bool)
+    if params.family == "binomial":
+        counts, repeats = ~is_binary & _is_fraction(y * weights), _is_fraction(weights)
+    elif params.family == "poisson":  # a rate may have any exposure as its weight
+        counts, repeats = _is_fraction(y), _is_fraction(weights) & _is_fraction(y * weights)
+    is_bounded = params.family != "gaussian" and params.chosen_link in ("identity", "sqrt")
+    is_bounded |= (params.family, params.chosen_link) == ("binomial", "log")
+    at_boundary = is_bounded and _touches_boundary(model, fit.newton.beta)
+    return model.task.data.any([not is_binary.all(), counts.any(), repeats.any(), at_boundary])
+
+
 class Diagnostics:
     """Facts about the pooled rows and the fit. Every rank must create it, since it communicates."""
 
-    def __init__(self, params: GlmParams, design: DesignMatrix, fit: GlmFit) -> None:
+    def __init__(self, params: GlmParams, design: DesignMatrix, fit: GlmFit, flags: Mask) -> None:
         assert design.label is not None
         self._family, self._design, self._fit = params.family, design, fit
         model, y, weights = fit.likelihood, design.label, fit.likelihood.weights
         self.df = model.rows - int(fit.newton.kept.sum())
-        self.null_deviance = model.null_deviance(has_offset=design.offset is not None)
-
-        is_binary = (y == 0) | (y == 1)
-        counts, repeats = np.zeros((2, 1), bool)
-        if params.family == "binomial":
-            counts, repeats = ~is_binary & _is_fraction(y * weights), _is_fraction(weights)
-        elif params.family == "poisson":  # a rate may have any exposure as its weight
-            counts, repeats = _is_fraction(y), _is_fraction(weights) & _is_fraction(y * weights)
-        is_bounded = params.family != "gaussian" and params.chosen_link in ("identity", "sqrt")
-        is_bounded |= (params.family, params.chosen_link) == ("binomial", "log")
-        at_boundary = is_bounded and _touches_boundary(model, fit.newton.beta)
-        flags = np.array([not is_binary.all(), counts.any(), repeats.any(), at_boundary])
-        self._is_count, self._fractional_counts, self._fractional_weights, self._at_boundary = (
-            model.task.data.any(flags)
-        )
+        self.null_deviance = model.null_deviance()
+        self._is_count, self._fractional_counts, self._fractional_weights, self._at_boundary = flags
         # The sum of squared residuals that rounding the response can cause by itself.
         self._noise = 0.0
         if model.family.has_dispersion:

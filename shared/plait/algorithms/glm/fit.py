@@ -6,8 +6,10 @@ centred on the way, which removes most ill-conditioning. Coefficients are then t
 columns until `GlmFit.coefficients` converts them.
 """
 
+from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -21,6 +23,9 @@ from plait.algorithms.common.newton import Derivatives, Newton
 from plait.algorithms.common.wald import covariance_from
 from plait.algorithms.glm.families import FAMILIES, LINKS, Family, LinkFunction
 from plait.arrays import Floats, strips, triangular
+from plait.errors import MismatchError
+
+T = TypeVar("T")
 
 _NULL_ITERATIONS = 100
 
@@ -37,11 +42,15 @@ class Likelihood:
     weights: Floats
     offset: Floats
     has_intercept: bool
+    has_offset: bool
 
     def __post_init__(self) -> None:
         weights = self.weights
         own = [len(weights), weights.sum(), weights @ self.y, weights @ self.offset]
-        totals = self.task.data.sum(np.concatenate([own, weights @ self.x]))
+        constant = self.family.constant(self.y, weights)
+        totals = self.task.data.sum(np.concatenate([own, weights @ self.x, [constant]]))
+        totals, self.constant = totals[:-1], float(totals[-1])
+        self.known_null_deviance: float | None = None
         self.rows, self.weight = int(totals[0]), float(totals[1])
         self.mean_y, self.mean_offset = map(float, totals[2:4] / self.weight)
         self.center: Floats = totals[4:] / self.weight * self.has_intercept
@@ -67,6 +76,30 @@ class Likelihood:
         The information is X'WX or, with `use_qr`, its triangular factor. Without `beta`, each
         row's mean is taken from its own response, and one step from zero gives a first guess.
         """
+        parts, r = self._own_sums(beta, use_qr, suspect_step)
+        scalars, score, correction, gram = parts
+        # Where the null model needs no fit, its deviance shares the first pass's round trips.
+        has_null = beta is None and not self.y_center and not self._null_needs_fit
+        null = self._own_null_deviance() if has_null else np.zeros(0)
+        parts.append(null)
+        totals = self.task.data.sum(np.concatenate([part.ravel() for part in parts]))
+        pieces = np.split(totals, np.cumsum([part.size for part in parts[:-1]]))
+        for part, piece in zip(parts, pieces, strict=True):
+            part[...] = piece.reshape(part.shape)
+        if has_null:
+            self.known_null_deviance = float(null[0])
+        deviance, pearson, movement = scalars
+        dispersion = deviance / self.rows if self.family.has_dispersion else None
+        has_correction = not (self.is_canonical or beta is None)
+        sums = Derivatives(
+            deviance, score, movement, correction if has_correction else None, dispersion
+        )
+        return sums, self.task.data.factor(r) if use_qr else gram, float(pearson)
+
+    def _own_sums(
+        self, beta: Floats | None, use_qr: bool = False, suspect_step: Floats | None = None
+    ) -> tuple[list[Floats], Floats]:
+        """This task's terms of what `evaluate` adds up, and its triangular factor."""
         width, has_correction = self.x.shape[1], not (self.is_canonical or beta is None)
         scalars, score, r = np.zeros(3), np.zeros(width), np.zeros((0, width))
         gram = np.zeros((0 if use_qr else width, width))
@@ -84,26 +117,27 @@ class Likelihood:
                 gram += x.T @ x
             if excess is not None:
                 correction += x.T @ (x * excess[:, None])
-        parts: list[Floats] = [scalars, score, correction, gram]
-        totals = self.task.data.sum(np.concatenate([part.ravel() for part in parts]))
-        pieces = np.split(totals, np.cumsum([part.size for part in parts[:-1]]))
-        for part, piece in zip(parts, pieces, strict=True):
-            part[...] = piece.reshape(part.shape)
-        deviance, pearson, movement = scalars
-        dispersion = deviance / self.rows if self.family.has_dispersion else None
-        sums = Derivatives(
-            deviance, score, movement, correction if has_correction else None, dispersion
-        )
-        return sums, self.task.data.factor(r) if use_qr else gram, float(pearson)
+        return [scalars, score, correction, gram], r
 
-    def null_deviance(self, has_offset: bool) -> float:
+    @property
+    def _null_needs_fit(self) -> bool:
+        return self.has_intercept and self.has_offset
+
+    def _own_null_deviance(self) -> Floats:
+        null, width = copy(self), int(self.has_intercept)
+        null.x, null.center = self.x[:, :width], self.center[:width]
+        return null._own_sums(null.start())[0][0][:1]
+
+    def null_deviance(self) -> float:
         """The deviance of the model that has only the intercept and the offset."""
+        if self.known_null_deviance is not None:
+            return self.known_null_deviance
         null = replace(self, x=self.x[:, : int(self.has_intercept)])
-        if not (self.has_intercept and has_offset):
+        if not self._null_needs_fit:
             return float(null.evaluate(null.start())[0].deviance)
         fit = GlmFit(null, _NULL_ITERATIONS)
-        while not fit.newton.outcome:
-            fit.advance()
+        while fit.advance(lambda: self.task.data.any([False])) is None:
+            pass
         return fit.newton.deviance if fit.newton.outcome == "converged" else np.nan
 
     def _rows(
@@ -126,7 +160,12 @@ class Likelihood:
 
 
 class GlmFit:
-    """Call `advance` on all ranks until `newton` has an outcome. Rank 0 then has the `factor`."""
+    """Call `advance` on all ranks until it gives an answer. Rank 0 then has the `factor`.
+
+    Rank 0's decisions count, since different CPUs could round their way to different ones. To save
+    a round trip in each pass, every rank works them out too, and a digest of its state goes with
+    its next call. Should the digests differ, that call is void, and rank 0 broadcasts from then on.
+    """
 
     factor: InverseFactor
 
@@ -134,35 +173,55 @@ class GlmFit:
         self.likelihood = likelihood
         mean_weight, family = likelihood.weight / likelihood.rows, likelihood.family
         self.newton = Newton(likelihood.start(), max_iter, mean_weight, family.has_dispersion)
-        self.pearson, self._needs_qr = np.nan, False
+        self.pearson, self._needs_qr, self._must_repeat = np.nan, False, False
+        self._do_ranks_agree = True
+
+    def _decisions(self) -> dict[str, Any]:
+        return self.newton.state_dict() | {
+            "pearson": self.pearson,
+            "needs_qr": self._needs_qr,
+            "must_repeat": self._must_repeat,
+            "null_deviance": self.likelihood.known_null_deviance,
+        }
 
     def state_dict(self) -> dict[str, Any]:
-        return self.newton.state_dict() | {"pearson": self.pearson, "needs_qr": self._needs_qr}
+        return self._decisions() | ({"factor": vars(self.factor)} if self.newton.outcome else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.pearson, self._needs_qr = state.pop("pearson"), state.pop("needs_qr")
+        self._must_repeat = state.pop("must_repeat", False)
+        self.likelihood.known_null_deviance = state.pop("null_deviance", None)
+        if factor := state.pop("factor", None):
+            self.factor = InverseFactor(**factor)
         self.newton.load_state_dict(state)
 
-    def advance(self) -> None:
-        """Make one pass, and repeat it with QR if the Gram matrix turns out too inaccurate."""
-        if not self._pass(self._needs_qr):
-            self._pass(use_qr=True)
+    def advance(self, conclude: Callable[[], T]) -> T | None:
+        """Make one pass or, once `newton` has an outcome, return what `conclude` gives.
 
-    def _pass(self, use_qr: bool) -> bool:
+        `conclude` must make a collective call, which confirms that all ranks have that outcome.
+        """
+        data = self.likelihood.task.data
+        if self._do_ranks_agree:
+            data.assume_same(self._decisions())
+            try:
+                return self._pass_or(conclude)
+            except MismatchError:
+                self._do_ranks_agree = False
+        self.load_state_dict(data.broadcast("the next coefficients to try", self._decisions()))
+        return self._pass_or(conclude)
+
+    def _pass_or(self, conclude: Callable[[], T]) -> T | None:
         newton, likelihood = self.newton, self.likelihood
+        if newton.outcome:
+            return conclude()
+        use_qr = self._needs_qr or self._must_repeat
         suspect_step = newton.suspect_step if likelihood.link.has_asymptote else None
-        pooled = likelihood.evaluate(
-            newton.trial if newton.iterations else None, use_qr, suspect_step
+        trial = newton.trial if newton.iterations else None
+        # If the Gram matrix turns out too inaccurate, the pass is repeated with QR.
+        self._must_repeat = not self._update(
+            *likelihood.evaluate(trial, use_qr, suspect_step), use_qr
         )
-        # Rank 0 decides for all, since different CPUs could round their way to different choices.
-        news = (
-            (self._update(*pooled, use_qr), self.state_dict())
-            if likelihood.task.rank == 0
-            else None
-        )
-        is_done, state = likelihood.task.data.broadcast("the next coefficients to try", news)
-        self.load_state_dict(state)
-        return bool(is_done)
+        return None
 
     def _update(self, sums: Derivatives, information: Floats, pearson: float, use_qr: bool) -> bool:
         newton = self.newton

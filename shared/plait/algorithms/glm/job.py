@@ -7,7 +7,7 @@ import numpy as np
 from plait import Task, algorithm
 from plait.algorithms.common.reporting import by_site, refuse_rows, stored_encoding
 from plait.algorithms.common.wald import wald_terms, write_terms
-from plait.algorithms.glm.diagnostics import Diagnostics
+from plait.algorithms.glm.diagnostics import Diagnostics, pool_flags
 from plait.algorithms.glm.families import FAMILIES, LINKS
 from plait.algorithms.glm.fit import GlmFit, Likelihood
 from plait.algorithms.glm.params import GlmParams
@@ -40,17 +40,17 @@ def glm(task: Task, params: GlmParams) -> dict[str, Any]:
         fit = GlmFit(_likelihood(task, params, design), params.max_iter)
         task.state(fit=fit)
         for _ in task.steps():
-            fit.advance()
+            if (flags := fit.advance(lambda: pool_flags(params, design, fit))) is not None:
+                break
             if np.isfinite(fit.newton.deviance):
                 task.report(deviance=fit.newton.deviance)
-            if fit.newton.outcome:
-                break
         if fit.newton.outcome == "no start":
             raise DataError(
                 f"no coefficients were found that give every row a possible mean under the "
                 f"{params.chosen_link} link; try another link, or rescale very large numbers"
             )
-        return _report(task, params, design, fit)
+        assert flags is not None
+        return _report(task, params, design, fit, Diagnostics(params, design, fit, flags))
 
 
 def _likelihood(task: Task, params: GlmParams, design: DesignMatrix) -> Likelihood:
@@ -72,13 +72,14 @@ def _likelihood(task: Task, params: GlmParams, design: DesignMatrix) -> Likeliho
     weights = np.ones(len(y)) if design.weights is None else design.weights
     offset = np.broadcast_to(0.0, len(y)) if design.offset is None else design.offset
     link, intercept = LINKS[params.chosen_link], design.encoding.intercept
-    return Likelihood(task, family, link, design.local, y, weights, offset, intercept)
+    has_offset = design.offset is not None
+    return Likelihood(task, family, link, design.local, y, weights, offset, intercept, has_offset)
 
 
-def _report(task: Task, params: GlmParams, design: DesignMatrix, fit: GlmFit) -> dict[str, Any]:
+def _report(
+    task: Task, params: GlmParams, design: DesignMatrix, fit: GlmFit, checks: Diagnostics
+) -> dict[str, Any]:
     model, newton, family = fit.likelihood, fit.newton, fit.likelihood.family
-    constant = float(task.data.sum(family.constant(model.y, model.weights)))
-    checks = Diagnostics(params, design, fit)
     if task.rank != 0:
         return {}
 
@@ -87,7 +88,8 @@ def _report(task: Task, params: GlmParams, design: DesignMatrix, fit: GlmFit) ->
     estimates, covariance = fit.coefficients(dispersion)
     test_df, ratios = df if family.has_dispersion else None, params.chosen_link in ("log", "logit")
     terms = wald_terms(design.names, estimates, covariance, params.conf_level, test_df, ratios)
-    log_likelihood = constant + family.log_likelihood(newton.deviance, model.rows, model.weight)
+    log_likelihood = family.log_likelihood(newton.deviance, model.rows, model.weight)
+    log_likelihood += model.constant
     if checks.is_exact:
         terms = [term | {"statistic": None, "p_value": None} for term in terms]
         log_likelihood = np.nan

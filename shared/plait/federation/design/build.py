@@ -101,6 +101,8 @@ def build_design(
     encoding: Encoding,
     counts: list[RowCounts],
     unknown: Unknown = "error",
+    *,
+    are_levels_checked: bool = False,
 ) -> DesignMatrix:
     """Collective. The matrix of the selected rows, not yet centred or scaled."""
     gate, formula, rows = selection.gate, request.formula, counts[selection.rank].used
@@ -111,8 +113,8 @@ def build_design(
         layout = FederationMap.split(0, [c.used for c in counts], width, selection.columns.sites)
         mine = encoding
     held = sum(end - begin for begin, end in layout.intervals(selection.rank, 1))
-    gate.check_size(rows, held)
-    check_cells(selection, request, encoding)
+    gate.check_size(rows, held, sum(count.used for count in counts))
+    check_cells(selection, request, encoding, are_levels_checked)
     used = [
         *zip(request.predictors, encoding.variables, strict=True),
         (formula.response, encoding.label),

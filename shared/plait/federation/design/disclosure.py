@@ -40,8 +40,13 @@ def check_variables(selection: RowSelection, request: MatrixRequest) -> None:
     _check_exceptions(selection.gate, columns)
 
 
-def check_cells(selection: RowSelection, request: MatrixRequest, encoding: Encoding) -> None:
-    """Refuse a rare combination of a term's levels, or a rare level of a stored encoding."""
+def check_cells(
+    selection: RowSelection, request: MatrixRequest, encoding: Encoding, are_levels_checked: bool
+) -> None:
+    """Refuse a rare combination of a term's levels, or a rare level of a stored encoding.
+
+    `are_levels_checked` if the encoding's levels have just been pooled from these rows.
+    """
     gate = selection.gate
     if gate.limits.min_level_count <= 1:
         return
@@ -53,6 +58,9 @@ def check_cells(selection: RowSelection, request: MatrixRequest, encoding: Encod
     held = {v for v in coded if coded[v].levels is not None and v in selection.values}
     counts = {}
     for factors in filter(None, dict.fromkeys(tuple(v for v in t if v in held) for t in terms)):
+        is_as_pooled = coded[factors[0]].fill is None and not factors[0].lump_min
+        if are_levels_checked and gate.is_pooled and len(factors) == 1 and is_as_pooled:
+            continue  # Pooling has judged the same counts, and doing it again costs a round.
         cells, size = np.zeros(len(selection.values[factors[0]])), 1
         for variable in factors:
             codes = coded[variable].encode(selection.values[variable], "ignore") + 1

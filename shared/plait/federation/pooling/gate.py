@@ -8,6 +8,8 @@ Under secure sums no rank sees another's term of a sum. If all sites agree, the 
 apply to pooled counts, and each site judges those to which it has added some rows.
 """
 
+import hashlib
+import io
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -23,6 +25,7 @@ from plait.federation.pooling.people import People
 from plait.federation.pooling.protection import Protection
 from plait.policy import Policy
 from plait.readers.limits import MAX_LEVELS
+from plait.transport import values
 
 Levels = Mapping[str, Mapping[Any, int]]
 """For each of some columns, how often each level occurs."""
@@ -173,6 +176,11 @@ class Gate:
             self._declare(what, row_level)
         return self._group.meet("a broadcast", value if self.rank == root else None)[root]
 
+    def assume_same(self, value: Any) -> None:
+        """Send a digest of `value` with the next call, which is a mismatch if the ranks' differ."""
+        values.dump(value, sink := io.BytesIO())
+        self._group.assume(hashlib.sha256(sink.getbuffer()).digest()[:16])
+
     def scatter(self, what: str, pieces: Sequence[Any] | None, root: int = 0) -> Any:
         """Reveal each of the root's `pieces` to one rank."""
         if self.rank == root:
@@ -212,10 +220,17 @@ class Gate:
             return [] if value is None else [told[0] for _, told in parts]
         return self.reveal(what, value)
 
-    def check_size(self, rows: ArrayLike, parameters: int = 0) -> None:
-        """Refuse sums over too few `rows`, or over too few for so many parameters."""
+    def check_size(self, rows: ArrayLike, parameters: int = 0, total: int | None = None) -> None:
+        """Refuse sums over too few `rows`, or over too few for so many parameters.
+
+        If all ranks know the `total` of their `rows` already, giving it can save a round.
+        """
         people = [self.people.fewest_in(count) for count in np.ravel(rows).tolist()]
-        for count in set(self.judged(people)):
+        if total is not None and self.is_pooled and self.limits.unit is None:
+            counts = [total if count else 0 for count in people]
+        else:
+            counts = self.judged(people)
+        for count in set(counts):
             self.policy.check_rows(self.site, count, pooled=self.is_pooled)
             self.policy.check_parameters(self.site, parameters, count, pooled=self.is_pooled)
 
