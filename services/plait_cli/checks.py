@@ -12,7 +12,7 @@ import redis
 
 from plait.api.connection import PROXY_LIMIT_ADVICE, Connection
 from plait.api.errors import ApiError, UnreachableError
-from plait.api.schemas import RedisStatus, Status
+from plait.api.schemas import RedisStatus, Status, expiry_warning
 from plait.api.work import PROTOCOL
 from plait.errors import InputError, PlaitError
 from plait.policy import load_policy
@@ -65,6 +65,9 @@ def check_cluster(
     finally:
         connection.close()
     yield _check_token(status, site)
+    if warning := expiry_warning(status.expires_at):
+        detail = f"{status.name!r} {warning}, on {status.expires_at:%Y-%m-%d at %H:%M} UTC"
+        yield Finding("expiry", "warning", detail, "ask the admin for a new token before then")
     yield _check_versions(status)
     if status.redis is not None:
         yield from _check_redis_settings(status.redis)
@@ -77,7 +80,7 @@ def _check_uploads(connection: Connection) -> Iterator[Finding]:
     try:
         connection.upload("/v1/status", io.BytesIO(bytes(2 << 20)))
     except (ApiError, UnreachableError) as error:
-        # The coordinator refuses this upload unread, which a proxy may report as 502.
+        # The coordinator itself refuses this upload too, with another status.
         if getattr(error, "status", None) == 413:
             detail = "a proxy refuses an upload of 2 MiB, so jobs with larger files will fail"
             yield Finding("proxy", "failed", detail, PROXY_LIMIT_ADVICE)

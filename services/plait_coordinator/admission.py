@@ -145,7 +145,7 @@ def attach_input(store: CoordinatorStore, job: str, name: str, source: str | Non
         return attached
     if source is None:
         place = "no file has been uploaded as"
-    elif (other := store.jobs.get(source)) is None:
+    elif (other := store.jobs.get(source)) is None or not _may_read(store, job, other):
         raise InputError(f"there is no job {source!r} to read {name!r} from")
     elif other.state.state != "succeeded":
         raise InputError(f"job {source} has not succeeded: its state is {other.state.state}")
@@ -156,6 +156,16 @@ def attach_input(store: CoordinatorStore, job: str, name: str, source: str | Non
         raise InputError(f"{place} {name!r}; {suggest(name, store.blobs.named(owner, kind))}")
     store.blobs.put(job, "input", f"{owner}/{name}", blob)
     return blob
+
+
+def _may_read(store: CoordinatorStore, job: str, source: StoredJob) -> bool:
+    """A job reads a private one only if its own submitter may see that."""
+    if (owner := source.submission.private_to) is None:
+        return True
+    reader = store.jobs.get(job)
+    return reader is not None and (
+        (name := reader.submission.submitted_by) == owner or store.tokens.is_admin(name)
+    )
 
 
 def check_input_is_named(spec: JobSpec, name: str, source: str | None) -> None:

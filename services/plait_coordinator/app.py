@@ -7,7 +7,7 @@ from fastapi import Depends, FastAPI
 
 from plait.api.schemas import PredictRequest, Problem
 from plait_coordinator.coordinator import Coordinator
-from plait_coordinator.middleware import AuthMiddleware, PrefixMiddleware
+from plait_coordinator.middleware import AuthMiddleware, LingerMiddleware, PrefixMiddleware
 from plait_coordinator.problems import MEDIA_TYPE, handle_errors
 from plait_coordinator.routes import (
     credentials,
@@ -20,14 +20,15 @@ from plait_coordinator.routes import (
     tasks,
     workers,
 )
-from plait_coordinator.routes.dependencies import identify
+from plait_coordinator.routes.dependencies import hide_private_job, identify
 
 _PROBLEM = {
     "description": "A problem",
     "content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}},
 }
 _ERRORS: dict[int | str, dict[str, Any]] = {"4XX": _PROBLEM, "5XX": _PROBLEM}
-_NEED_A_TOKEN = (jobs, outputs, models, datasets, files, credentials, workers, tasks)
+_SHOW_A_JOB = (jobs, outputs, models)
+_NEED_A_TOKEN = (*_SHOW_A_JOB, datasets, files, credentials, workers, tasks)
 
 
 class _App(FastAPI):
@@ -52,7 +53,9 @@ def create_app(coordinator: Coordinator) -> FastAPI:
     handle_errors(app)
     app.add_middleware(AuthMiddleware, coordinator=coordinator)
     app.add_middleware(PrefixMiddleware, coordinator=coordinator)
+    app.add_middleware(LingerMiddleware)
     for routes in _NEED_A_TOKEN:
-        app.include_router(routes.router, prefix="/v1", dependencies=[Depends(identify)])
+        checks = [identify, hide_private_job] if routes in _SHOW_A_JOB else [identify]
+        app.include_router(routes.router, prefix="/v1", dependencies=[Depends(c) for c in checks])
     app.include_router(public.router)
     return app

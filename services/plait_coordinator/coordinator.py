@@ -9,6 +9,7 @@ from functools import partial
 
 from plait_coordinator.dispatcher import Dispatcher
 from plait_coordinator.lifecycle.events import Ticked, WorkerGone
+from plait_coordinator.limits import RequestLimiter
 from plait_coordinator.notifier import WORKERS, Notifier
 from plait_coordinator.predictor import Predictor
 from plait_coordinator.redis_monitor import RedisMonitor
@@ -30,6 +31,8 @@ class Coordinator:
         self.store = CoordinatorStore(settings.state, settings.database_url)
         self.notifier = Notifier()
         self.predictor = Predictor()
+        self.requests = RequestLimiter()
+        self._expiries_checked_at = time.time()
         self.redis = RedisMonitor(settings, lambda: self.dispatcher.running.values())
         self.workers = WorkerRegistry(self.store.database, settings.lease)
         self.dispatcher: Dispatcher = Dispatcher(
@@ -55,6 +58,22 @@ class Coordinator:
         self.notifier.notify(WORKERS)
         self.dispatcher.schedule()
 
+    def drop_workers(self, site: str) -> None:
+        """End a site's attempts and forget its workers. One with a valid token registers again."""
+        for worker in self.workers.describe({}):
+            if worker.site == site:
+                self.dispatcher.apply_to_running(WorkerGone(worker.id, left=True))
+                self.workers.remove(worker.id)
+        self.workers_changed()
+
+    def _end_work_of_expired_tokens(self) -> None:
+        now = time.time()
+        for token in self.store.tokens.expired_between(self._expiries_checked_at, now):
+            log.warning("the %s token %r has expired", token.role, token.name)
+            if token.site is not None:
+                self.drop_workers(token.site)
+        self._expiries_checked_at = now
+
     async def _repeat(self, action: Callable[[], Awaitable[None]]) -> None:
         while True:
             try:
@@ -74,6 +93,7 @@ class Coordinator:
             # This process was frozen or starved, or the clock was set.
             self.workers.renew_all()
             self.dispatcher.restart_timers()
+        self._end_work_of_expired_tokens()
         for worker in self.workers.expired():
             self.dispatcher.apply_to_running(WorkerGone(worker, left=False))
             self.workers.members[worker].state = "lost"

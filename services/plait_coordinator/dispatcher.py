@@ -174,7 +174,8 @@ class Dispatcher:
         if (old := self.live.get(job.id)) is None:
             self._new.append(job.id)
         else:
-            self.metrics.count(old.state, job.state)
+            if not job.submission.spec.private:
+                self.metrics.count(old.state, job.state)
             if old.state.needs_workers or job.state.state != "running":
                 self._planned_for = None
         self.live[job.id] = self.running[job.id] = job

@@ -1,6 +1,8 @@
-"""What happens to a request before a route sees it: the path prefix, the token and the size."""
+"""What happens around every route: the path prefix, the token, its limit, and the body's size."""
 
+import asyncio
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -11,7 +13,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from plait.api.work import MAX_BODY_BYTES
 from plait_coordinator.coordinator import Coordinator
 from plait_coordinator.problems import problem
-from plait_coordinator.routes.dependencies import authenticate
+from plait_coordinator.routes.dependencies import Caller, authenticate
+
+_LEASE_CALL = re.compile(r"/v1/workers/([^/]+)(/heartbeat|/assignments)?")
+_MIN_LEASE_CALLS_PER_SECOND = 200
+_LINGER_SECONDS, _LINGER_IDLE_SECONDS = 30.0, 2.0
 
 
 @dataclass
@@ -63,7 +69,7 @@ class AuthMiddleware:
                 message["headers"] = [*message["headers"], (b"cache-control", b"no-store")]
             await send(message)
 
-        if (refusal := self._refusal(headers)) is None:
+        if (refusal := self._refusal(headers, scope)) is None:
             try:
                 await self._app(scope, counted, checked)
             except _RevokedError:
@@ -71,12 +77,62 @@ class AuthMiddleware:
         if refusal is not None:
             await refusal(scope, receive, send)
 
-    def _refusal(self, headers: Headers) -> ASGIApp | None:
+    def _refusal(self, headers: Headers, to_count: Scope | None = None) -> ASGIApp | None:
         try:
-            authenticate(self._coordinator, headers)
+            caller = authenticate(self._coordinator, headers)
+            if to_count is not None:
+                self._count(caller, to_count)
         except HTTPException as error:
             return problem(error.status_code, error.detail, error.headers)
         return None
+
+    def _count(self, caller: Caller, scope: Scope) -> None:
+        """A worker's own calls are counted apart, so that busy tasks cannot cost it its lease."""
+        coordinator, worker = self._coordinator, None
+        limit = caller.max_requests or coordinator.settings.max_requests
+        if (call := _LEASE_CALL.fullmatch(scope["path"])) and scope["method"] != "PUT":
+            member = coordinator.workers.members.get(call[1])
+            if member and (caller.role == "admin" or caller.site == member.registration.site):
+                worker, limit = call[1], max(limit, _MIN_LEASE_CALLS_PER_SECOND)
+        coordinator.requests.count((caller.name, worker), limit)
+
+
+class LingerMiddleware:
+    """After an early answer, such as a refusal, reads and discards the rest of the request.
+
+    Closing a connection with unread bytes resets it. A proxy that is still sending the body then
+    loses the answer and reports 502, which a client takes for an outage and retries.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(raw=scope.get("headers", []))
+        has_more = headers.get("Content-Length", "0") != "0" or "Transfer-Encoding" in headers
+        if scope["type"] != "http" or not has_more:
+            await self._app(scope, receive, send)
+            return
+
+        async def tracked() -> Message:
+            nonlocal has_more
+            message = await receive()
+            has_more = message.get("more_body", False)
+            return message
+
+        async def lingering(message: Message) -> None:
+            if has_more and message["type"] == "http.response.body":
+                await send({**message, "more_body": True})
+                if message.get("more_body"):
+                    return
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_LINGER_SECONDS):
+                        while has_more:
+                            await asyncio.wait_for(tracked(), _LINGER_IDLE_SECONDS)
+                message = {"type": "http.response.body"}
+            await send(message)
+
+        await self._app(scope, tracked, lingering)
 
 
 # A path, and nothing that a client could take for another host.

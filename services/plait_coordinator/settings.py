@@ -17,7 +17,8 @@ class Settings:
 
     `ca` is the authority of Redis's certificate. `task_users` says whether each task gets a Redis
     ACL user: `auto` if Redis allows it, `required` to start no job without, or `off`.
-    `max_upload` is in MiB.
+    `max_upload` is in MiB. `max_requests`, in a second, and `max_queued_jobs` apply to each token
+    that has no limit of its own.
     """
 
     state: Path
@@ -35,6 +36,8 @@ class Settings:
     task_users: Literal["auto", "required", "off"] = "auto"
     max_upload: int = 8192
     keep_days: float | None = None
+    max_requests: int = 1000
+    max_queued_jobs: int = 5000
 
     def __post_init__(self) -> None:
         if not 0.1 <= self.lease <= 3600:
@@ -47,6 +50,8 @@ class Settings:
             raise InputError(f"the upload limit must be at least 1 MiB, not {self.max_upload}")
         if self.keep_days is not None and not self.keep_days > 0:
             raise InputError(f"jobs must be kept for more than 0 days, not {self.keep_days:g}")
+        if min(self.max_requests, self.max_queued_jobs) < 1:
+            raise InputError("the limits on requests and on queued jobs must be at least 1")
         check_url(self.redis_url)
         if self.public_redis_url:
             check_url(self.public_redis_url, "the public Redis URL")

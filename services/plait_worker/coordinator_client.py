@@ -96,7 +96,7 @@ class CoordinatorClient:
                 status = error.status if isinstance(error, ApiError) else 503
                 if status == 404 and self._lease:
                     is_registered = False  # The coordinator no longer knows this worker.
-                elif status < 500:
+                elif status < 500 and status != 429:
                     raise
                 elif not self._is_unreachable:
                     self._is_unreachable = True

@@ -1,6 +1,5 @@
 """How many collective rounds a fit takes, and what happens if the ranks' CPUs round differently."""
 
-
 import numpy as np
 import pytest
 

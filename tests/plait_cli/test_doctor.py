@@ -8,7 +8,7 @@ from tests.support.web import HEALTHY, page, serving
 
 @pytest.mark.parametrize(("upload_status", "failed"), [(413, ["proxy"]), (502, [])])
 def test_only_a_proxys_413_fails_the_upload_check(plait, upload_status, failed):
-    """With no limit, nginx answers 502, because the coordinator does not read this upload."""
+    """Behind nginx an older coordinator gives 502, because it does not read this upload."""
     status = {"name": "ada", "role": "reader", "site": None, "version": "0", "protocol": PROTOCOL}
 
     def answer(request, body):

@@ -42,6 +42,17 @@ def nginx(folder, upstream):
 
 
 @pytest.mark.slow
+def test_an_upload_that_is_refused_unread_keeps_its_status_behind_nginx(cluster, tmp_path):
+    body, route = bytes(30 << 20), "/v1/tasks/j0/1/0/result"
+    with nginx(tmp_path, cluster.url) as url:
+        for token, status in ((cluster.token, 409), ("plait_wrong", 401)):
+            with cluster.http_as(token) as http:
+                assert {http.put(url + route, content=body).status_code for _ in range(8)} == {
+                    status
+                }
+
+
+@pytest.mark.slow
 def test_every_address_works_behind_nginx(cluster, study, tmp_path):
     with nginx(tmp_path, cluster.url) as url, cluster.http_as(cluster.token) as http:
         for _ in range(2):

@@ -2,19 +2,22 @@ import asyncio
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from plait.api.schemas import TokenRequest
 from plait.errors import InputError
 from plait_coordinator.settings import admin_token
 from plait_coordinator.store import CoordinatorStore
 from plait_coordinator.store.blobs import ArtifactDiskFullError
 from plait_coordinator.store.migrations import migrate
 from plait_coordinator.store.tables import REVISION, metadata
+from tests.promises.store import HERE
+from tests.support.postgres import Postgres
 
 
 def receive(store, *chunks, size=None):
@@ -47,6 +50,39 @@ def test_a_new_database_is_one_that_later_migrations_can_take_on(tmp_path):
             REVISION,
             [],
         )
+
+
+def copy_to_postgres(file, url):
+    """Make the first release's tables, and fill them from a SQLite file."""
+    source = sa.create_engine(f"sqlite:///{file}")
+    target = sa.create_engine(url.replace("postgresql:", "postgresql+psycopg:"))
+    with source.begin() as old, target.begin() as new:
+        migrate(new, "0001")
+        (tables := sa.MetaData()).reflect(old)
+        for table in tables.sorted_tables:
+            rows = [row._asdict() for row in old.execute(table.select())]
+            if rows and table.name != "alembic_version":
+                new.execute(sa.Table(table.name, sa.MetaData(), autoload_with=new).insert(), rows)
+    source.dispose()
+    target.dispose()
+
+
+@pytest.mark.parametrize("kind", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
+def test_the_first_releases_jobs_stay_visible_and_its_tokens_never_expire(tmp_path, kind):
+    with closing(sqlite3.connect(tmp_path / "plait.db")) as database, database:
+        database.executescript((HERE / "state-1/plait.sql").read_text())
+        database.execute("INSERT INTO tokens VALUES ('old', 'digest', 'analyst', NULL, 1e9)")
+        ids = [id for (id,) in database.execute("SELECT id FROM jobs ORDER BY number DESC")]
+    with ExitStack() as stack:
+        url = stack.enter_context(Postgres()).url if kind == "postgres" else None
+        if url:
+            copy_to_postgres(tmp_path / "plait.db", url)
+        with closing(CoordinatorStore(tmp_path, url)) as store:
+            made = store.tokens.add(TokenRequest(name="new", role="reader", expires_in_days=1))
+        store = stack.enter_context(closing(CoordinatorStore(tmp_path, url)))
+        assert [job.id for job in store.jobs.page(100, None, None, "new")[0]] == ids != []
+        tokens = store.tokens.named()
+        assert (tokens["old"].expires_at, tokens["new"].expires_at) == (None, made.expires_at)
 
 
 def test_a_coordinator_starts_without_the_libraries_that_it_seldom_needs():

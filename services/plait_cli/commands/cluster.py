@@ -20,6 +20,15 @@ TokenName = Annotated[str, typer.Argument(metavar="NAME", help="Whose token it i
 RoleChoice = StrEnum("RoleChoice", "admin analyst reader site")
 Role = Annotated[RoleChoice, flag("--role", "What the token may do.")]
 TokenSite = Annotated[str | None, flag("--site", "With --role site, the site.", metavar="NAME")]
+ExpiresIn = Annotated[
+    float | None, flag("--expires-in", "By default the token never expires.", metavar="DAYS")
+]
+MaxRequests = Annotated[
+    int | None, flag("--max-requests", "Its own limit on requests in a second.", metavar="N", min=1)
+]
+MaxQueuedJobs = Annotated[
+    int | None, flag("--max-queued-jobs", "Its own limit on queued jobs.", metavar="N", min=1)
+]
 
 
 @with_client
@@ -54,6 +63,7 @@ def sites(client: "Client", as_json: AsJson = False) -> None:
 @sites_app.command("add")
 def add_site(
     name: SiteName,
+    expires_in: ExpiresIn = None,
     as_json: AsJson = False,
     url: Url = DEFAULT_URL,
     token: Token = None,
@@ -61,7 +71,7 @@ def add_site(
 ) -> None:
     """Enrol a site, and print the one command that it runs."""
     with connect(url, token, ca) as client:
-        enrolment = client.add_site(name)
+        enrolment = client.add_site(name, expires_in_days=expires_in)
     address = enrolment.url or client.url
     words = ["plait", "worker", "--url", address, "--site", name, "--data", "."]
     if ca is not None:
@@ -90,19 +100,48 @@ def remove_site(client: "Client", name: SiteName) -> None:
 @with_client
 def tokens(client: "Client", as_json: AsJson = False) -> None:
     """List the tokens, or add or revoke one."""
+    from plait.api.schemas import expiry_warning
+
+    found = client.tokens()
+    for token in found:
+        if warning := expiry_warning(token.expires_at):
+            say(f"Warning: the token {token.name!r} {warning}.")
     if as_json:
-        return show_json(client.tokens())
-    rows = [(t.name, t.role, t.site or "", f"{t.created_at:%Y-%m-%d}") for t in client.tokens()]
-    return show(table([("NAME", "ROLE", "SITE", "MADE"), *rows]))
+        return show_json(found)
+    rows = [
+        (
+            t.name,
+            t.role,
+            t.site or "",
+            t.created_at.date(),
+            t.expires_at.date() if t.expires_at else "never",
+        )
+        for t in found
+    ]
+    return show(table([("NAME", "ROLE", "SITE", "MADE", "EXPIRES"), *rows]))
 
 
 @tokens_app.command("add")
 @with_client
 def add_token(
-    client: "Client", name: TokenName, role: Role = RoleChoice.analyst, site: TokenSite = None
+    client: "Client",
+    name: TokenName,
+    role: Role = RoleChoice.analyst,
+    site: TokenSite = None,
+    expires_in: ExpiresIn = None,
+    max_requests: MaxRequests = None,
+    max_queued_jobs: MaxQueuedJobs = None,
 ) -> None:
     """Make a token and print it. It is shown only now."""
-    show(client.add_token(name, role.value, site).token)  # type: ignore[arg-type]
+    made = client.add_token(
+        name,
+        role.value,  # type: ignore[arg-type]
+        site,
+        expires_in_days=expires_in,
+        max_requests=max_requests,
+        max_queued_jobs=max_queued_jobs,
+    )
+    show(made.token)
 
 
 @tokens_app.command("revoke")

@@ -103,6 +103,12 @@ def coordinator(
     keep_days: Annotated[
         float | None, flag("--keep-days", "Remove a job this long after its end.", metavar="DAYS")
     ] = None,
+    max_requests: Annotated[
+        int, flag("--max-requests", "Each token's requests in a second.", metavar="N", min=1)
+    ] = Settings.max_requests,
+    max_queued_jobs: Annotated[
+        int, flag("--max-queued-jobs", "Each token's jobs that wait to run.", metavar="N", min=1)
+    ] = Settings.max_queued_jobs,
     log_level: Level = LogLevel.INFO,
     log_format: Format = LogFormat.TEXT,
 ) -> None:
@@ -128,6 +134,8 @@ def coordinator(
         task_users=task_users.value,  # type: ignore[arg-type]
         max_upload=max_upload,
         keep_days=keep_days,
+        max_requests=max_requests,
+        max_queued_jobs=max_queued_jobs,
     )
     serve(settings)
 

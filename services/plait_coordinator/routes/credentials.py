@@ -20,7 +20,6 @@ from plait.api.work import PROTOCOL
 from plait.spec.strict import suggest
 from plait_coordinator.admission import known_sites
 from plait_coordinator.coordinator import Coordinator
-from plait_coordinator.lifecycle.events import WorkerGone
 from plait_coordinator.routes.dependencies import (
     ADMIN,
     CAN_READ,
@@ -70,7 +69,9 @@ async def add_site(coordinator: CoordinatorDep, caller: Admin, site: SiteRequest
     if site.name in coordinator.store.tokens.sites():
         detail = f"site {site.name!r} is enrolled already; give it a further token, or remove it"
         raise HTTPException(409, detail)
-    request = TokenRequest(name=site.name, role="site", site=site.name)
+    request = TokenRequest(
+        name=site.name, role="site", site=site.name, expires_in_days=site.expires_in_days
+    )
     made = _add_token(coordinator, caller, request)
     return Enrolment(name=site.name, token=made.token, url=coordinator.settings.public_url)
 
@@ -83,7 +84,7 @@ async def remove_site(coordinator: CoordinatorDep, caller: Admin, name: str) -> 
     for token in coordinator.store.tokens.named().values():
         if token.site == name:
             _revoke(coordinator, caller, token)
-    _drop_workers(coordinator, name)
+    coordinator.drop_workers(name)
     coordinator.workers.forget_site(name)
 
 
@@ -95,7 +96,7 @@ async def list_tokens(coordinator: CoordinatorDep, _: Admin) -> Page[Token]:
 
 @router.post("/tokens", status_code=201)
 async def add_token(coordinator: CoordinatorDep, caller: Admin, request: TokenRequest) -> NewToken:
-    """Make a token. It is shown only now."""
+    """Make a token, which is shown only now. It may take the name of one that has expired."""
     return _add_token(coordinator, caller, request)
 
 
@@ -105,14 +106,17 @@ async def revoke_token(coordinator: CoordinatorDep, caller: Admin, name: str) ->
     if (token := (known := coordinator.store.tokens.named()).get(name)) is None:
         raise HTTPException(404, f"there is no token {name!r}; {suggest(name, known)}")
     _revoke(coordinator, caller, token)
-    if token.site is not None:
-        _drop_workers(coordinator, token.site)
+    if token.site is not None and not token.has_expired:
+        coordinator.drop_workers(token.site)
 
 
 def _add_token(coordinator: Coordinator, caller: Caller, request: TokenRequest) -> NewToken:
-    if request.name == ADMIN.name or request.name in coordinator.store.tokens.named():
+    known = coordinator.store.tokens.named().get(request.name)
+    if request.name == ADMIN.name or (known and not known.has_expired):
         raise HTTPException(409, f"there is a token named {request.name!r} already")
-    made = coordinator.store.tokens.add(request.name, request.role, request.site)
+    if known:
+        _revoke(coordinator, caller, known)
+    made = coordinator.store.tokens.add(request)
     log.info("%r made the %s token %r", caller.name, made.role, made.name)
     return made
 
@@ -120,12 +124,3 @@ def _add_token(coordinator: Coordinator, caller: Caller, request: TokenRequest) 
 def _revoke(coordinator: Coordinator, caller: Caller, token: Token) -> None:
     coordinator.store.tokens.revoke(token.name)
     log.info("%r revoked the %s token %r", caller.name, token.role, token.name)
-
-
-def _drop_workers(coordinator: Coordinator, site: str) -> None:
-    """Drop a site's workers and end their attempts. A worker with a valid token registers again."""
-    for worker in coordinator.workers.describe({}):
-        if worker.site == site:
-            coordinator.dispatcher.apply_to_running(WorkerGone(worker.id, left=True))
-            coordinator.workers.remove(worker.id)
-    coordinator.workers_changed()

@@ -19,6 +19,7 @@ from plait_coordinator.routes.dependencies import (
     CoordinatorDep,
     Limit,
     Wait,
+    check_queue,
     paginate,
 )
 
@@ -36,6 +37,7 @@ async def put_dataset(
     old = coordinator.store.datasets.get(name)
     if old is not None and old.state == "inspecting" and _is_same(old.spec, document):
         return old
+    check_queue(coordinator, caller)
     with coordinator.store.transaction():
         job = admission.submit(coordinator, submission, None)
         dataset = Dataset(name=name, state="inspecting", spec=document, job=job)

@@ -4,6 +4,7 @@ import hmac
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import islice
 from typing import Annotated, TypeVar
 
@@ -13,6 +14,7 @@ from starlette.datastructures import Headers
 
 from plait.api.schemas import Page, Role
 from plait.spec.strict import json_levels
+from plait_coordinator import limits
 from plait_coordinator.coordinator import Coordinator
 from plait_coordinator.problems import MAX_DEPTH, TOO_DEEP
 from plait_coordinator.store.jobs import StoredJob
@@ -44,8 +46,12 @@ LIMIT_DEPTH = Depends(refuse_deep_nesting)
 def find_job(coordinator: Coordinator, id: str) -> StoredJob:
     """The job's current state, which an `await` may make stale."""
     if not id.isalnum() or (job := coordinator.dispatcher.get(id)) is None:
-        raise HTTPException(404, f"there is no job {id!r}")
+        raise _no_job(id)
     return job
+
+
+def _no_job(id: str) -> HTTPException:
+    return HTTPException(404, f"there is no job {id!r}")
 
 
 def paginate(rows: list[Row], limit: int, key: str) -> Page[Row]:
@@ -61,6 +67,9 @@ class Caller:
     name: str
     role: Role
     site: str | None = None
+    expires_at: datetime | None = None
+    max_requests: int | None = None
+    max_queued_jobs: int | None = None
 
     def require_site(self, site: str | None) -> None:
         """Refuse a token that belongs to a different site."""
@@ -71,16 +80,27 @@ class Caller:
 ADMIN = Caller("admin", "admin")
 
 
+def check_queue(coordinator: Coordinator, caller: Caller) -> None:
+    limit = caller.max_queued_jobs or coordinator.settings.max_queued_jobs
+    limits.check_queue(coordinator.dispatcher, caller.name, limit)
+
+
 def authenticate(coordinator: Coordinator, headers: Headers) -> Caller:
     scheme, _, secret = headers.get("Authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not (secret := secret.strip()):
         detail = "send a token in the header 'Authorization: Bearer ...', or set PLAIT_TOKEN"
     elif hmac.compare_digest(secret.encode(), coordinator.admin_token.encode()):
         return ADMIN
-    elif token := coordinator.store.tokens.find(secret):
-        return Caller(token.name, token.role, token.site)
-    else:
+    elif (token := coordinator.store.tokens.find(secret)) is None:
         detail = "the token is not valid at this coordinator, or has been revoked"
+    elif token.has_expired:
+        detail = (
+            f"the token {token.name!r} expired on {token.expires_at:%Y-%m-%d at %H:%M} UTC; "
+            "ask the coordinator's admin for a new one"
+        )
+    else:
+        own = token.max_requests, token.max_queued_jobs
+        return Caller(token.name, token.role, token.site, token.expires_at, *own)
     raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
 
 
@@ -91,6 +111,18 @@ async def identify(
 ) -> Caller:
     """The last argument puts the scheme into the OpenAPI document."""
     return authenticate(coordinator, request.headers)
+
+
+async def hide_private_job(
+    coordinator: CoordinatorDep, request: Request, caller: Annotated[Caller, Depends(identify)]
+) -> None:
+    """For the routes of a job. Another token's private job gets the answer of an unknown one."""
+    if caller.role == "admin" or (id := request.path_params.get("id")) is None:
+        return
+    live = coordinator.dispatcher.live.get(id)
+    owner = live.submission.private_to if live else coordinator.store.jobs.private_to(id)
+    if owner not in (None, caller.name):
+        raise _no_job(id)
 
 
 def _require_role(*roles: Role) -> Callable[[Caller], Awaitable[Caller]]:
@@ -109,4 +141,5 @@ IS_SITE = Depends(_require_role("site"))
 Anyone = Annotated[Caller, Depends(identify)]
 Admin = Annotated[Caller, Depends(_require_role())]
 Analyst = Annotated[Caller, CAN_WRITE]
+Reader = Annotated[Caller, CAN_READ]
 SiteCaller = Annotated[Caller, IS_SITE]

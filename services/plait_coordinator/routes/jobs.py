@@ -19,7 +19,9 @@ from plait_coordinator.routes.dependencies import (
     CoordinatorDep,
     Cursor,
     Limit,
+    Reader,
     Wait,
+    check_queue,
     find_job,
 )
 
@@ -43,21 +45,24 @@ async def submit_job(
         submission = await admission.prepare(coordinator, spec, caller.name)
         # A repeat of this request may have been accepted in the meantime.
         if (earlier := coordinator.store.jobs.with_key(key)) is None:
+            check_queue(coordinator, caller)
             return _created(coordinator, admission.submit(coordinator, submission, key), response)
     if earlier.submission.spec != spec or earlier.submission.resumed_from:
         raise _key_reused(earlier.id)
     return _created(coordinator, earlier.id, response)
 
 
-@router.get("", dependencies=[CAN_READ])
+@router.get("")
 async def list_jobs(
     coordinator: CoordinatorDep,
+    caller: Reader,
     state: State | None = None,
     limit: Limit = 100,
     cursor: Cursor = None,
 ) -> Page[Job]:
-    """Jobs, the newest first."""
-    jobs, has_more = coordinator.store.jobs.page(limit, cursor, state)
+    """Jobs, the newest first, without those that are private to other tokens."""
+    reader = None if caller.role == "admin" else caller.name
+    jobs, has_more = coordinator.store.jobs.page(limit, cursor, state, reader)
     live = coordinator.dispatcher.live
     items = [job_document(coordinator, live.get(job.id, job)) for job in jobs]
     return Page(items=items, next=str(jobs[-1].number) if has_more else None)
@@ -99,6 +104,7 @@ async def resume_job(
     if job.state.state not in ("failed", "cancelled"):
         detail = f"only a failed or cancelled job can be resumed; job {id} is {job.state.state}"
         raise HTTPException(409, detail)
+    check_queue(coordinator, caller)
     return _created(coordinator, admission.resume(coordinator, job, caller.name, key), response)
 
 

@@ -22,7 +22,9 @@ async def alive() -> Health:
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(coordinator: CoordinatorDep) -> PlainTextResponse:
     """Totals over jobs and workers, for Prometheus."""
-    live = (job.state for job in coordinator.dispatcher.live.values())
+    live = (
+        job.state for job in coordinator.dispatcher.live.values() if not job.submission.spec.private
+    )
     text = coordinator.dispatcher.metrics.render(live, coordinator.workers.describe({}))
     return PlainTextResponse(text, media_type="text/plain; version=0.0.4")
 

@@ -32,6 +32,11 @@ class Submission:
     first_job: str | None = None
     """For a resumed job, the one with which the line of resumes began."""
 
+    @property
+    def private_to(self) -> str | None:
+        """The token, besides admins', that may see the job. None if all may."""
+        return self.submitted_by if self.spec.private else None
+
     @cached_property
     def shares(self) -> list[tuple[PartSpec, int]]:
         """For each rank, its part and its share's number. Empty if the job reads no data."""
@@ -80,6 +85,7 @@ class JobStore:
         insert = jobs.insert().values(
             id=submission.id,
             idempotency_key=key,
+            private_to=submission.private_to,
             submission=_SUBMISSION.dump_python(submission, mode="json"),
             **_columns(state),
         )
@@ -94,6 +100,10 @@ class JobStore:
 
     def get(self, job: str) -> StoredJob | None:
         return next(iter(self._load(jobs.select().where(jobs.c.id == job))), None)
+
+    def private_to(self, job: str) -> str | None:
+        rows = self._database.rows(sa.select(jobs.c.private_to).where(jobs.c.id == job))
+        return rows[0].private_to if rows else None
 
     def with_ids(self, ids: Collection[str]) -> list[StoredJob]:
         return self._load(jobs.select().where(jobs.c.id.in_(ids))) if ids else []
@@ -118,9 +128,12 @@ class JobStore:
         return self._load(query.order_by(jobs.c.number).limit(limit))
 
     def page(
-        self, limit: int, before: int | None, state: State | None
+        self, limit: int, before: int | None, state: State | None, reader: str | None = None
     ) -> tuple[list[StoredJob], bool]:
-        """Jobs, newest first, and whether there are more. A page of large jobs ends early."""
+        """Jobs, newest first, and whether there are more. A page of large jobs ends early.
+
+        With a `reader`, the jobs that are private to other tokens are left out.
+        """
         spec, status = (sa.func.length(sa.cast(jobs.c[name], sa.Text)) for name in _DOCUMENTS)
         size = (spec + status).label("size")
         query = jobs.select().add_columns(size).order_by(jobs.c.number.desc())
@@ -128,6 +141,8 @@ class JobStore:
             query = query.where(jobs.c.number < before)
         if state is not None:
             query = query.where(jobs.c.state == state)
+        if reader is not None:
+            query = query.where(jobs.c.private_to.is_(None) | (jobs.c.private_to == reader))
         found: list[StoredJob] = []
         total = 0
         with self._database.transaction() as db, db.execute(query.limit(limit + 1)) as rows:

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from sqlalchemy import JSON, BigInteger, Column, Double, ForeignKey, Index, Integer, Table
 
 # The latest migration.
-REVISION = "0001"
+REVISION = "0002"
 
 metadata = sa.MetaData()
 
@@ -43,6 +43,9 @@ tokens = Table(
     Column("role", Text, nullable=False),
     Column("site", Text),
     Column("created_at", Double, nullable=False),
+    Column("expires_at", Double),
+    Column("max_requests", Integer),
+    Column("max_queued_jobs", Integer),
 )
 
 workers = Table(
@@ -61,6 +64,7 @@ jobs = Table(
     Column("state", Text, nullable=False),
     Column("submission", JSON, nullable=False),
     Column("lifecycle", JSON, nullable=False),
+    Column("private_to", Text),
     Index("jobs_by_state", "state", "number"),
     sqlite_autoincrement=True,
 )

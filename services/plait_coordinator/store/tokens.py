@@ -4,7 +4,7 @@ import hashlib
 import secrets
 import time
 
-from plait.api.schemas import NewToken, Role, Token
+from plait.api.schemas import NewToken, Token, TokenRequest
 from plait_coordinator.store.database import Database
 from plait_coordinator.store.tables import tokens
 
@@ -30,9 +30,20 @@ class TokenStore:
     def sites(self) -> set[str]:
         return {token.site for token in self._by_digest.values() if token.site is not None}
 
-    def add(self, name: str, role: Role, site: str | None) -> NewToken:
-        secret = f"plait_{secrets.token_urlsafe(32)}"
-        row = {"name": name, "role": role, "site": site, "created_at": time.time()}
+    def is_admin(self, name: str) -> bool:
+        return name == "admin" or any(
+            (token.name, token.role) == (name, "admin") for token in self._by_digest.values()
+        )
+
+    def expired_between(self, start: float, end: float) -> list[Token]:
+        timed = self._by_digest.values()
+        return [t for t in timed if t.expires_at and start < t.expires_at.timestamp() <= end]
+
+    def add(self, request: TokenRequest) -> NewToken:
+        secret, now = f"plait_{secrets.token_urlsafe(32)}", time.time()
+        row = request.model_dump() | {"created_at": now}
+        days = row.pop("expires_in_days")
+        row["expires_at"] = None if days is None else now + days * 86_400
         self._database.write(tokens.insert().values(digest=_digest(secret), **row))
         self._by_digest[_digest(secret)] = Token.model_validate(row)
         return NewToken.model_validate(row | {"token": secret})

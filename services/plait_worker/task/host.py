@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 _MAX_BYTES_IN_MEMORY = 4 << 20
 _DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_INSUFFICIENT_STORAGE = 507
+_TOO_MANY_REQUESTS, _INSUFFICIENT_STORAGE = 429, 507
 
 
 class DiskFullError(PlaitError):
@@ -93,7 +93,9 @@ class WorkerHost:
             ):
                 yield sink
             self._is_skipping = False
-        except UnreachableError as error:
+        except (UnreachableError, ApiError) as error:
+            if isinstance(error, ApiError) and error.status != _TOO_MANY_REQUESTS:
+                raise
             if not self._is_skipping:
                 log.warning("going on without the checkpoint at step %d: %s", step, error)
             self._is_skipping = True

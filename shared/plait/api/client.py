@@ -141,9 +141,10 @@ class Client:
     def sites(self) -> list[Site]:
         return list(read_pages(self._connection, "/v1/sites", Page[Site]))
 
-    def add_site(self, name: str) -> Enrolment:
+    def add_site(self, name: str, *, expires_in_days: float | None = None) -> Enrolment:
         """Enrol a site, and get the token for its workers."""
-        answer = self._post_once("/v1/sites", validate(SiteRequest, {"name": name}))
+        request = validate(SiteRequest, _given(name=name, expires_in_days=expires_in_days))
+        answer = self._post_once("/v1/sites", request)
         return Enrolment.model_validate_json(answer)
 
     def remove_site(self, name: str) -> None:
@@ -153,8 +154,20 @@ class Client:
     def tokens(self) -> list[Token]:
         return list(read_pages(self._connection, "/v1/tokens", Page[Token]))
 
-    def add_token(self, name: str, role: Role, site: str | None = None) -> NewToken:
-        request = validate(TokenRequest, {"name": name, "role": role, "site": site})
+    def add_token(
+        self,
+        name: str,
+        role: Role,
+        site: str | None = None,
+        *,
+        expires_in_days: float | None = None,
+        max_requests: int | None = None,
+        max_queued_jobs: int | None = None,
+    ) -> NewToken:
+        """Make a token. By default it never expires, and has the coordinator's limits."""
+        limits = _given(max_requests=max_requests, max_queued_jobs=max_queued_jobs)
+        fields = _given(name=name, role=role, site=site, expires_in_days=expires_in_days)
+        request = validate(TokenRequest, fields | limits)
         return NewToken.model_validate_json(self._post_once("/v1/tokens", request))
 
     def revoke_token(self, name: str) -> None:
@@ -164,6 +177,11 @@ class Client:
         """A secret is shown only once, so the call is not repeated if its reply is lost."""
         self.status()  # This call may be repeated, and so waits for a coordinator that is starting.
         return self._connection.call("POST", route, request, patience=0)
+
+
+def _given(**fields: Any) -> dict[str, Any]:
+    """An older coordinator would refuse a field that it does not know, even if it is null."""
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _route(collection: str, name: str) -> str:

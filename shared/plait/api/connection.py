@@ -8,6 +8,7 @@ front of it may send any status, even 404 or 200.
 import hashlib
 import logging
 import math
+import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -40,6 +41,10 @@ _TEMPORARY_STATUSES = (408, 429, 502, 503, 504)
 _BLOCK = 1 << 20
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 _WARN_AFTER_SECONDS = 10.0
+# A request that got 429 had no effect, so even a call with no patience is made again.
+_MIN_PATIENCE_WITH_LIMITS = 10.0
+# The coordinator closes an idle connection after 75 s, and so does nginx.
+_KEEP_ALIVE = httpx.Limits(max_connections=100, max_keepalive_connections=20, keepalive_expiry=60)
 
 
 class Connection:
@@ -63,7 +68,9 @@ class Connection:
         proxy = proxy_for(address)
         self._via = f" through the proxy {proxy.url}" if proxy else ""
         try:
-            transport = httpx.HTTPTransport(verify=tls_context(address, ca), proxy=proxy)
+            transport = httpx.HTTPTransport(
+                verify=tls_context(address, ca), proxy=proxy, limits=_KEEP_ALIVE
+            )
         except ImportError:
             raise InputError(
                 f"to reach {self.url}{self._via}, pip install socksio; "
@@ -104,6 +111,7 @@ class Connection:
                 headers={"Content-Type": "application/json", **(headers or {})},
                 timeout=httpx.Timeout(self.timeout, read=self.timeout + query.get("wait", 0)),
             )
+            tries -= response.status_code == 429
             return self._accept(response).content
 
         try:
@@ -154,7 +162,9 @@ class Connection:
             return response
         if kind.startswith("application/problem+json"):
             with suppress(ValidationError):
-                raise ApiError(Problem.model_validate_json(response.read()).detail, status)
+                detail = Problem.model_validate_json(response.read()).detail
+                after = response.headers.get("Retry-After", "")
+                raise ApiError(detail, status, int(after) if after.isdecimal() else None)
         answer = f"{status} {response.reason_phrase}"
         if status in (413, 414, 431):  # The request is too large, and would be on another try.
             advice = f"; {PROXY_LIMIT_ADVICE}" if status == 413 else ""
@@ -165,13 +175,21 @@ class Connection:
 
     def _retry(self, attempt: Callable[[], Answer], patience: float | None) -> Answer:
         patience = self.patience if patience is None else patience
-        failed_at, pause, has_warned = None, _FIRST_PAUSE, False
+        failed_at, limited_at, pause, has_warned = None, None, _FIRST_PAUSE, False
         while True:
             try:
                 return attempt()
             except (ApiError, UnreachableError, httpx.TransportError) as error:
                 if isinstance(error, ApiError) and error.status not in _TEMPORARY_STATUSES:
                     raise
+                if isinstance(error, ApiError) and error.status == 429:
+                    limited_at = limited_at or time.monotonic()
+                    waited = time.monotonic() - limited_at
+                    if waited >= max(patience, _MIN_PATIENCE_WITH_LIMITS):
+                        raise
+                    # Spread out, so that a site's tasks do not all come back at once.
+                    time.sleep((error.retry_after or 1) + random.SystemRandom().random() / 4)
+                    continue
                 certificate = explain_certificate(error)
                 # Where calls have worked before, this may be a proxy's fallback certificate.
                 if certificate and not self._has_answered and patience < math.inf:

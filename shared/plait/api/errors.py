@@ -5,11 +5,15 @@ from plait.errors import PlaitError
 
 
 class ApiError(PlaitError):
-    """The coordinator refused a request, with the HTTP status `status`."""
+    """The coordinator refused a request, with the HTTP status `status`.
 
-    def __init__(self, message: str, status: int) -> None:
+    With status 429, `retry_after` has the seconds to wait before another try.
+    """
+
+    def __init__(self, message: str, status: int, retry_after: float | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.retry_after = retry_after
 
 
 class UnreachableError(PlaitError, ConnectionError):

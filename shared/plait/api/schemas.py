@@ -3,8 +3,8 @@
 Unknown fields of an answer are ignored, so an older client can talk to a newer coordinator.
 """
 
-from datetime import datetime
-from typing import Any, Generic, Literal, Self, TypeVar
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -230,12 +230,34 @@ class Health(Document):
 Role = Literal["admin", "analyst", "reader", "site"]
 
 
+Days = Annotated[
+    float | None, Field(gt=0, le=36_500, description="Without it, the token never expires.")
+]
+OwnLimit = Annotated[
+    int | None, Field(ge=1, le=10**9, description="Without it, the coordinator's limit applies.")
+]
+_EXPIRY_NOTICE = timedelta(days=14)
+
+
+def expiry_warning(expires_at: datetime | None) -> str | None:
+    """Words for a token that has expired or soon will, such as "expires in 3 days"."""
+    if expires_at is None or (left := expires_at - datetime.now(UTC)) > _EXPIRY_NOTICE:
+        return None
+    if left <= timedelta(0):
+        return "has expired"
+    days = round(left / timedelta(days=1))
+    return f"expires in {days} days" if days > 1 else "expires within 2 days"
+
+
 class TokenRequest(StrictModel):
     """A token to be made. Its `name` identifies the user in jobs and in the sites' audit logs."""
 
     name: Name
     role: Role
     site: Name | None = Field(default=None, description="The site that a site's token acts for.")
+    expires_in_days: Days = None
+    max_requests: OwnLimit = None
+    max_queued_jobs: OwnLimit = None
 
     @model_validator(mode="after")
     def _check_site(self) -> Self:
@@ -251,6 +273,13 @@ class Token(Document):
     role: Role
     site: str | None
     created_at: datetime
+    expires_at: datetime | None = None
+    max_requests: int | None = None
+    max_queued_jobs: int | None = None
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= datetime.now(UTC)
 
 
 class NewToken(Token):
@@ -263,6 +292,7 @@ class SiteRequest(StrictModel):
     """A site to be enrolled."""
 
     name: Name
+    expires_in_days: Days = None
 
 
 class Site(Document):
@@ -300,6 +330,7 @@ class Status(Document):
     role: Role
     site: str | None
     redis: RedisStatus | None
+    expires_at: datetime | None = None
 
 
 class Vector(BaseModel):

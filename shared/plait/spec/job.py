@@ -95,6 +95,9 @@ class JobSpec(StrictModel):
         description="`auto` hides each site's own sums where it can. `secure` fails if it cannot.",
     )
     name: str | None = Field(default=None, max_length=200)
+    private: bool = Field(
+        default=False, description="Show the job only to the token that submits it, and to admins."
+    )
     threads: int = Field(default=1, ge=1, le=1024, description="Compute threads in each task.")
     checkpoint_seconds: float = Field(
         default=30.0, ge=0, description="Time between checkpoints; 0 takes one at every step."

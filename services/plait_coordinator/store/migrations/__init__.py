@@ -24,7 +24,7 @@ def bring_up_to_date(connection: sa.Connection) -> None:
         migrate(connection)
 
 
-def migrate(connection: sa.Connection) -> None:
+def migrate(connection: sa.Connection, revision: str = "head") -> None:
     """Run the migrations that the database has not had."""
     from alembic import command
     from alembic.config import Config
@@ -33,6 +33,6 @@ def migrate(connection: sa.Connection) -> None:
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
     try:
-        command.upgrade(config, "head")
+        command.upgrade(config, revision)
     except CommandError as error:
         raise InputError(f"a newer version of Plait wrote this database: {error}") from None
