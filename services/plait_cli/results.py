@@ -100,6 +100,13 @@ def _summaries(columns: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
             for name, each in numeric.items()
         ]
         yield table([heading, *rows], "<" + ">" * len(heading))
+    bounds = [
+        [name, f"{100 * float(point):g}%", *interval]
+        for name, each in numeric.items()
+        for point, interval in each.get("quantile_bounds", {}).items()
+    ]
+    if bounds:
+        yield table([["approximate", "quantile", "at least", "at most"], *bounds], "<>>>")
     rows = [
         [name, each["count"], each["missing"], _level_counts(each["levels"])]
         for name, each in columns.items()

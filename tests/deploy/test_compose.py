@@ -75,6 +75,7 @@ def fit_as_the_readme_says(stack):
 
 def test_the_readmes_curl_call_fits_the_pooled_model(stack):
     assert_is_the_pooled_fit(fit_as_the_readme_says(stack))
+    assert next(iter(stack.client.jobs())).sums == "secure"
 
 
 def test_the_command_line_works_inside_the_coordinators_container(stack):

@@ -72,6 +72,7 @@ def test_the_demo_gives_the_pooled_fit_under_guarded_and_saves_its_artifacts(sta
     assert_is_the_pooled_fit(json.loads(out))
     assert "species=Gentoo" in (tmp_path / "new/out/terms.csv").read_text()
     assert "\x1b" not in err
+    assert "sums: secure" in err
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import plait.testing
 from plait.algorithms.describe import describe
 from plait.algorithms.glm import glm
 from plait.algorithms.linear import linear
+from plait.policy import GUARDED
 from plait_cli.results import outline, render
 from tests.support.command import PENGUINS, pooled_penguins
 
@@ -82,6 +83,16 @@ def test_describe_shows_a_table_for_all_rows_and_for_each_group(printed):
             wanted, 1e-5
         )
     assert cells(text, "sex") == ["333", "11", "female:", "165,", "male:", "168"]
+
+
+def test_describe_shows_the_bounds_of_an_approximate_quantile(redis_url):
+    params = {"columns": ["bill_length_mm"], "quantiles": [0.5]}
+    result = plait.testing.run(describe, params, FILES, policy=GUARDED, redis_url=redis_url)
+    text = render("describe", result)
+    point, low, high = cells(text.split("approximate")[1], "bill_length_mm")
+    assert point == "50%"
+    assert float(low) <= pd.concat(map(pd.read_csv, FILES)).bill_length_mm.median() <= float(high)
+    assert "Withheld as NA by all sites, under row_level" in text
 
 
 def test_any_other_result_is_an_outline():
