@@ -28,8 +28,8 @@ def suppress(sizes: NDArray[np.int64], withheld: Mask, is_secret: Mask, fewest: 
         lacking := _next_to_hide(sizes, withheld, fewest)
         or _next_to_hide(sizes.T, withheld.T, fewest)[::-1]
     ):
-        for cell in [lacking, *_cheapest_cycle(sizes, withheld, *lacking)]:
-            withheld[cell] = True
+        for place in [lacking, *_cheapest_cycle(sizes, withheld, *lacking)]:
+            withheld[place] = True
     return np.asarray(withheld)
 
 
