@@ -28,7 +28,8 @@ def pool_flags(params: GlmParams, design: DesignMatrix, fit: GlmFit) -> Mask:
     is_bounded = params.family != "gaussian" and params.chosen_link in ("identity", "sqrt")
     is_bounded |= (params.family, params.chosen_link) == ("binomial", "log")
     at_boundary = is_bounded and _touches_boundary(model, fit.newton.beta)
-    return model.task.data.any([not is_binary.all(), counts.any(), repeats.any(), at_boundary])
+    flags = np.array([not is_binary.all(), counts.any(), repeats.any(), at_boundary])
+    return model.task.data.any(flags)
 
 
 class Diagnostics:
