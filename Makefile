@@ -75,11 +75,13 @@ chaos: setup ## Run real jobs under 100 seeded random faults
 pins: | $(UV) ## Pin what pyproject.toml asks for; ARGS=--upgrade takes newer versions
 	$(COMPILE) pyproject.toml --extra embedded --extra postgres --group dev -o requirements/dev.txt $(ARGS)
 	$(COMPILE) pyproject.toml --extra postgres -c requirements/dev.txt -o requirements/runtime.txt $(ARGS)
+	echo torch | $(COMPILE) pyproject.toml --extra finetune --group frameworks --excludes - \
+		-c requirements/dev.txt -o requirements/torch.txt $(ARGS)
 	$(COMPILE) --group peers -o requirements/peers.txt $(ARGS)
 
 setup: .venv/.dev ## Make .venv, with the development tools
 
-setup-torch: .venv-torch/.dev ## Make .venv-torch, which has PyTorch too
+setup-torch: .venv-torch/.dev ## Make .venv-torch, which has PyTorch and its frameworks too
 
 setup-tools: $(TOOLS) ## Make .venv-tools, with Kubernetes and a current Compose
 
@@ -113,8 +115,10 @@ else
 	$(INSTALL) --python .venv-torch/bin/python 'torch==$(TORCH_VERSION).*'
 endif
 
-.venv-torch/.dev: pyproject.toml requirements/dev.txt | .venv-torch/bin/torchrun $(UV)
+# torch.txt pins all that the frameworks need but PyTorch, so `--no-deps` keeps the build from above.
+.venv-torch/.dev: pyproject.toml requirements/dev.txt requirements/torch.txt | .venv-torch/bin/torchrun $(UV)
 	$(INSTALL) --python .venv-torch/bin/python -r requirements/dev.txt -e .
+	$(INSTALL) --python .venv-torch/bin/python --no-deps -r requirements/torch.txt
 	@touch $@
 
 # The test tools are installed second, at their newest, and may not raise Plait's versions.

@@ -90,13 +90,17 @@ def test_make_demo_sets_up_a_fresh_clone_that_has_no_uv(repository, tmp_path):
     assert re.search(r"^species=Gentoo +836\.\d+ +85\.\d+", printed, re.MULTILINE)
 
 
-@pytest.mark.parametrize("name", ["runtime", "dev"])
+@pytest.mark.parametrize("name", ["runtime", "dev", "torch"])
 def test_the_pins_meet_pyproject_and_hold_no_address(name):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     wanted = project["project"]["dependencies"]
     if name == "dev":
         wanted += project["dependency-groups"]["dev"]
         wanted += project["project"]["optional-dependencies"]["embedded"]
+    if name == "torch":
+        extra = project["project"]["optional-dependencies"]["finetune"]
+        wanted += [each for each in extra if Requirement(each).name != "torch"]
+        wanted += project["dependency-groups"]["frameworks"]
     text = (ROOT / f"requirements/{name}.txt").read_text()
     assert "://" not in text
     pins = [Requirement(line) for line in text.splitlines()]
