@@ -1,6 +1,7 @@
 """Tables and matrices whose parts stay at their sites."""
 
-from plait.federation.design.build import DesignMatrix
+from plait.federation.design.build import DesignMatrix, Subgroup
+from plait.federation.design.clusters import Clusters
 from plait.federation.design.encoding import Coded, Encoding
 from plait.federation.matrix.matrix import FederatedMatrix, bind
 from plait.federation.pooling.histograms import Histogram
@@ -14,6 +15,7 @@ from plait.spec.maps import FederationMap
 __all__ = [
     "MAX_COLUMNS",
     "MAX_LEVELS",
+    "Clusters",
     "Coded",
     "DesignMatrix",
     "Encoding",
@@ -23,6 +25,7 @@ __all__ = [
     "Histogram",
     "Moments",
     "People",
+    "Subgroup",
     "bind",
     "count_levels",
     "level_name",

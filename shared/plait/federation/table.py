@@ -28,6 +28,7 @@ from plait.federation.design.request import (
     parse_request,
 )
 from plait.federation.design.rows import RowSelection
+from plait.federation.design.subgroups import RowGrouping
 from plait.federation.harmonise.cohort import Cohort, clauses, hide_complements
 from plait.federation.harmonise.columns import DerivedColumns
 from plait.federation.harmonise.comparison import compare_sites
@@ -270,6 +271,8 @@ class FederatedTable:
         label, weights, offset: a column or an expression, given for the same rows as the matrix.
         classes: treat the label as a factor even if it is a number.
         key: along the axis "columns", a column that must be equal in all parts.
+        cluster: a column that groups rows into `clusters`. It may be one of the identifiers.
+        by: a column or an expression, for `subgroups`. The policy judges each of them.
         missing: "error" (the default for a list), "drop" (for a formula), "keep" as NaN, or
             "impute" the pooled mean or most common level.
         categorical: columns of numbers to treat as factors.
@@ -289,7 +292,9 @@ class FederatedTable:
         if derive := self.columns.derivations.needed_for(used):
             saved = {"derive": derive, "date_format": self._date_format}
             encoding = encoding.model_copy(update=saved)
+        grouping = RowGrouping(selection, request)
         design = build_design(selection, request, encoding, counts, are_levels_checked=True)
+        grouping.add_to(design)
         if chosen.center or chosen.scale:
             standardize(design, chosen.center, chosen.scale)
         return design
@@ -354,11 +359,16 @@ class FederatedTable:
     ) -> None:
         if request.options.key is not None and self.axis == "columns":
             compare_keys(self.gate, self.columns, request.options.key)
-        variables = [*request.predictors, *request.row_variables]
+        variables = [*request.predictors, *request.row_variables, *filter(None, [request.by])]
+        if request.cluster and not selection.is_stored(request.cluster):
+            variables.append(request.cluster)
         selection.load(variables, self._expanded_conditions(), dates)
+        if request.cluster:
+            selection.load_ids(request.cluster)
 
     def _select_rows(self, selection: RowSelection, request: MatrixRequest) -> list[RowCounts]:
-        counts = select_rows(selection, request, request.row_variables)
+        needed = [*request.row_variables, *filter(None, [request.by])]
+        counts = select_rows(selection, request, needed)
         self._cohort.last_use = selection.chosen, selection.kept
         return hide_complements(counts) if self._cohort.steps else counts
 

@@ -15,6 +15,7 @@ from plait.arrays import Floats, Mask, triangular
 
 _MAX_GRAM_CONDITION = 1e3
 _ALIASED_SHARE = 1e-10  # of a column's own spread
+_CONFOUNDED_SHARE = 1e-6
 _ROUNDING = 2e-14  # of the numbers that cancel in a column; files often keep only 15 digits
 
 
@@ -68,6 +69,21 @@ def independent_columns(r: Floats, center: Floats) -> Mask:
             if r.shape[1] > 1:
                 r = np.asarray(qr_delete(np.eye(len(r)), r, at, which="col")[1], dtype=np.float64)
     return kept
+
+
+def confounded_columns(r: Floats, kept: Mask, aliased: Mask, center: Floats) -> Mask:
+    """The `kept` columns that some `aliased` ones are made of, and whose meaning thus changes.
+
+    If a subgroup lacks a factor's reference level, its last level is aliased, and the others are
+    then compared with that one. With a `center`, the first column is the intercept.
+    """
+    spreads = _norms(r)
+    weights = np.zeros((len(kept), int(aliased.sum())))
+    weights[kept] = np.linalg.lstsq(r[:, kept] / spreads[kept], r[:, aliased])[0]
+    weights[kept] /= spreads[kept, None]
+    weights[0] += center[aliased] - center @ weights
+    sizes = spreads[aliased] + _ROUNDING / _CONFOUNDED_SHARE * abs(center[aliased]) * spreads[0]
+    return np.asarray((abs(weights) * spreads[:, None] > _CONFOUNDED_SHARE * sizes).any(axis=1))
 
 
 def _norms(r: Floats) -> Floats:

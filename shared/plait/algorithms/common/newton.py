@@ -23,7 +23,7 @@ from typing import Any, Literal
 import numpy as np
 
 from plait.algorithms.common.information import InverseFactor
-from plait.arrays import Floats
+from plait.arrays import Floats, Mask
 from plait.fields import listed
 
 # "separated": the likelihood has no finite maximum. "no start": it is nowhere finite.
@@ -119,14 +119,20 @@ class Newton:
         self.iterations += self.outcome is None
         return True
 
+    def unsettled(self, step: Floats) -> Mask:
+        """The columns whose estimates have not converged. `step` is as for `warnings`."""
+        if self.outcome != "separated":
+            return np.full(len(step), self.outcome != "converged")
+        growth = np.abs(step) * self.norms
+        return np.asarray(growth > 1e-4 * growth.max())
+
     def warnings(self, names: Sequence[str], step: Floats) -> Iterator[str]:
         """What went wrong. `step` is the last step, for the columns as `names` has them."""
         if not self.kept.all():
             aliased = listed(list(compress(names, ~self.kept)))
             yield f"aliased, being collinear with earlier terms, and so not estimated: {aliased}"
         if self.outcome == "separated":
-            growth = np.abs(step) * self.norms
-            growing = listed(list(compress(names, growth > 1e-4 * growth.max())))
+            growing = listed(list(compress(names, self.unsettled(step))))
             yield (
                 "separation: some rows are predicted perfectly, so no finite estimate exists and "
                 f"the numbers mean nothing for: {growing}"

@@ -56,7 +56,7 @@ def agree_on_encoding(selection: RowSelection, request: MatrixRequest) -> Encodi
         if fill and not pooled:
             raise DataError(f"{variable.label!r} has no values from which to impute")
         mode = max(pooled, key=pooled.__getitem__) if fill else None
-        levels = _reference_first(variable, list(pooled))
+        levels = in_order(variable, list(pooled))
         return Coded(
             **known, levels=levels, edges=edges.get(variable), fill=mode, lumps=variable in lumped
         )
@@ -89,7 +89,8 @@ def agree_on_encoding(selection: RowSelection, request: MatrixRequest) -> Encodi
     return encoding
 
 
-def _reference_first(variable: Variable, levels: list[Level]) -> tuple[Level, ...]:
+def in_order(variable: Variable, levels: list[Level]) -> tuple[Level, ...]:
+    """A factor's sorted levels, with its reference first."""
     if variable.is_computed and None not in map(lower_edge, levels):
         levels = sorted(levels, key=lambda level: lower_edge(level) or 0.0)  # the bins of cut()
     wanted = variable.reference

@@ -9,6 +9,7 @@ import numpy as np
 
 from plait.arrays import Floats, Mask, rescale
 from plait.errors import DataError, InputError, UsageError
+from plait.federation.design.clusters import Clusters
 from plait.federation.design.disclosure import check_block, check_cells, check_variables
 from plait.federation.design.encoding import Coded, Encoding, Unknown
 from plait.federation.design.request import MatrixRequest
@@ -34,12 +35,27 @@ class RowCounts:
     is_small: bool = False
 
 
+@dataclass(frozen=True)
+class Subgroup:
+    """The rows with one level of `by`. `rows` marks those of `local`, and `size` counts all parts'.
+
+    `is_pooled` is set if the policies have judged it by its pooled counts.
+    """
+
+    name: str
+    rows: Mask
+    size: int
+    clusters: Clusters | None
+    is_pooled: bool
+
+
 class DesignMatrix(FederatedMatrix):
     """What `FederatedTable.matrix` gives.
 
     `label`, `weights` and `offset` have an entry for each row of `local`, or are None. A label
     that is a factor is given as positions in `encoding.label.levels`. `kept` marks the rows of
-    this part that are used, and `counts` has an entry for each rank.
+    this part that are used, and `counts` has an entry for each rank. The options `cluster` and
+    `by` give `clusters` and `subgroups`.
     """
 
     encoding: Encoding
@@ -48,6 +64,10 @@ class DesignMatrix(FederatedMatrix):
     offset: Floats | None
     kept: Mask
     counts: list[RowCounts]
+    clusters: Clusters | None = None
+    by: str | None = None
+    is_by_site: bool = False
+    subgroups: tuple[Subgroup, ...] = ()
 
     @property
     def names(self) -> list[str]:

@@ -19,6 +19,8 @@ class MatrixOptions:
     weights: str | None = None
     offset: str | None = None
     key: str | None = None
+    cluster: str | None = None
+    by: str | None = None
     missing: Missing | None = None
     categorical: Sequence[str] = ()
     bins: Mapping[str, int | Sequence[float]] = field(default_factory=dict)
@@ -38,6 +40,8 @@ class MatrixRequest:
     weights: Variable | None
     is_formula: bool = False
     plain: Sequence[str] = ()
+    cluster: Variable | None = None
+    by: Variable | None = None
 
     @property
     def predictors(self) -> list[Variable]:
@@ -59,7 +63,13 @@ class MatrixRequest:
             tuple(tuple(changed[variable] for variable in term) for term in formula.terms),
             tuple(changed[offset] for offset in formula.offsets),
         )
-        return replace(self, formula=formula, weights=self.weights and changed[self.weights])
+        return replace(
+            self,
+            formula=formula,
+            weights=self.weights and changed[self.weights],
+            cluster=self.cluster and change(self.cluster),
+            by=self.by and change(self.by),
+        )
 
     @property
     def missing(self) -> Missing:
@@ -82,6 +92,14 @@ def column_or_expression(selection: RowSelection, text: str | None, what: str) -
         raise
 
 
+def _grouping(selection: RowSelection, text: str | None) -> Variable | None:
+    if text is None:
+        return None
+    lumped = None if text in selection.columns else parse_lumped(text, selection.resolve)
+    variable = lumped or column_or_expression(selection, text, "`by`")
+    return variable and replace(variable, factor=True)
+
+
 def parse_request(
     selection: RowSelection, wanted: str | Sequence[str] | None, options: MatrixOptions
 ) -> MatrixRequest:
@@ -91,7 +109,11 @@ def parse_request(
     weights = column_or_expression(selection, options.weights, "weights")
     offset = column_or_expression(selection, options.offset, "offset")
     key = None if options.key is None else Variable.column(options.key)
-    reserved = [variable for variable in (label, weights, offset, key) if variable]
+    cluster = None if options.cluster is None else Variable.column(options.cluster)
+    by = _grouping(selection, options.by)
+    if (cluster or by) and selection.by_columns:
+        raise InputError("`cluster` and `by` need a dataset that is split by rows")
+    reserved = [variable for variable in (label, weights, offset, key, cluster, by) if variable]
     taken = {selection.resolve(name) for v in reserved for name in names_in(v.expression)}
     others = [name for name in selection.columns.names if name not in taken]
 
@@ -124,4 +146,4 @@ def parse_request(
         label = replace(label, factor=True)
     offsets = (*formula.offsets, *([offset] if offset else []))
     formula = replace(formula, response=label, offsets=offsets)
-    return MatrixRequest(formula, options, weights, is_formula, plain)
+    return MatrixRequest(formula, options, weights, is_formula, plain, cluster, by)

@@ -41,6 +41,8 @@ class RowSelection:
         self.readings: dict[str, Reading] = {}
         self.kinds: dict[Variable, ColumnType] = {}
         self.values: dict[Variable, Values] = {}
+        self.ids: pl.Series | None = None
+        self._ids_name = ""
         self.plain: sparse.csr_array | None = None
         self.plain_owners: list[int] = []
         self.kept: Mask = np.ones(self.rows, bool)
@@ -100,6 +102,25 @@ class RowSelection:
                 self.kept &= np.asarray(evaluate(expression, self._read, self.rows)) == 1
         self._agree_on_rows()
 
+    def is_stored(self, column: Variable) -> bool:
+        return not (column.is_computed or self.is_site(column.label))
+
+    def is_identifier(self, column: Variable) -> bool:
+        """Whether this site's policy says that a column identifies people."""
+        own = self.columns.own_name(column.label) if self.is_stored(column) else None
+        real = self.columns.part.real_columns(own) if own else []
+        return any(map(self.gate.policy.is_identifier, real))
+
+    def load_ids(self, column: Variable) -> None:
+        """Take a column that only groups rows. Unless it `is_stored`, `load` must have had it."""
+        if self.is_stored(column):
+            self.ids = self.columns.keys(column.label)
+        else:
+            self.ids = pl.Series(self.values[column])
+        if self.ids.dtype.is_float():
+            self.ids = self.ids.fill_nan(None) + 0.0
+        self._ids_name = column.label
+
     def load_sparse(self, names: Sequence[str]) -> None:
         """Read columns of a sparse file, all at once."""
         self.plain = self.columns.sparse(list(names))
@@ -130,6 +151,8 @@ class RowSelection:
             gaps = np.zeros(self.rows, bool)
             gaps[np.searchsorted(self.plain.indptr, entries, side="right") - 1] = True
             self._treat(gaps, "a feature", missing, needed=False)
+        if self.ids is not None:
+            self._treat(self.ids.is_null().to_numpy(), self._ids_name, missing, needed=True)
         present = self._present() if self.gate.check_rows else {}
         self._read = {}
         self._agree_on_rows()
@@ -144,6 +167,7 @@ class RowSelection:
             for variable, values in self.values.items():
                 self.values[variable] = take(values, self.kept)
             self.plain = None if self.plain is None else self.plain[self.kept]
+            self.ids = None if self.ids is None else self.ids.filter(self.kept)
 
     def _choose_readings(
         self,
