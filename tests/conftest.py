@@ -15,6 +15,7 @@ from plait.transport.admin import check_server
 from plait.transport.server import LocalRedis, free_port
 from plait.transport.shards import Shard
 from tests.support import images, servers
+from tests.support.cluster import Cluster, TunnelUrl
 
 settings.register_profile(
     "plait", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -108,6 +109,9 @@ def _redis(kind, folder):
             certificates = servers.Certificates.make(folder)
             with servers.tls_redis(certificates) as url:
                 yield f"{url}?ssl_ca_certs={certificates.ca}"
+        case "tunnel":
+            with LocalRedis() as server, Cluster(folder, server.url) as hub:
+                yield TunnelUrl(hub)
         case _:
             raise ValueError(f"PLAIT_TEST_REDIS cannot be {kind!r}")
 
@@ -119,7 +123,7 @@ def redis_url(tmp_path_factory):
         "container" if images.REDIS.is_available() else "local"
     )
     with _redis(kind, tmp_path_factory.mktemp("redis")) as url:
-        assert check_server(url) == []
+        assert check_server(getattr(url, "redis_url", url)) == []
         yield url
 
 

@@ -48,6 +48,7 @@ for _command in (
     cluster.algorithms,
     services.up,
     services.coordinator,
+    services.gateway,
     services.worker,
     services.token,
     site.key,

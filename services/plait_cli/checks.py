@@ -3,12 +3,11 @@
 import io
 import os
 from collections.abc import Iterator
+from contextlib import closing, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
-
-import redis
 
 from plait.api.connection import PROXY_LIMIT_ADVICE, Connection
 from plait.api.errors import ApiError, UnreachableError
@@ -16,11 +15,12 @@ from plait.api.schemas import RedisStatus, Status, expiry_warning
 from plait.api.work import PROTOCOL
 from plait.errors import InputError, PlaitError
 from plait.policy import load_policy
-from plait.transport import urls
-from plait.transport.connections import connection_options
 from plait.transport.https import explain_certificate
+from plait.transport.tunnel.dialer import Dialer, TunnelError
+from plait.transport.tunnel.relay import Relay
+from plait_worker.probes import probe_directly, probe_tunnel
 
-_TIMEOUT_SECONDS = 5.0
+_TIMEOUT_SECONDS, _DIRECT_SECONDS = 5.0, 3.0
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _NO_TASK_USERS = (
     "tasks have no Redis users of their own, so every site holds the one Redis password: it can "
@@ -36,15 +36,19 @@ class Finding(NamedTuple):
 
 
 def check_cluster(
-    url: str, token: str | None, ca: Path | None, site: str | None, redis_url: str | None
+    url: str,
+    token: str | None,
+    ca: Path | None,
+    site: str | None,
+    redis_url: str | None,
+    route: str = "auto",
 ) -> Iterator[Finding]:
     """Check the coordinator, the token and Redis, stopping at a failure that blocks the rest."""
     try:
         connection = Connection(url, token, ca, patience=0, timeout=_TIMEOUT_SECONDS)
         connection.call("GET", "/healthz")
     except PlaitError as error:
-        mend = "check PLAIT_URL and PLAIT_CA, that the coordinator runs, and that its port is open"
-        yield Finding("coordinator", "failed", str(error), mend)
+        yield _name_the_hop(url, token, ca, error)
         return
     if _is_unencrypted(connection.url):
         mend = "give the coordinator --tls-cert and --tls-key, or put a TLS proxy before it"
@@ -71,7 +75,7 @@ def check_cluster(
     yield _check_versions(status)
     if status.redis is not None:
         yield from _check_redis_settings(status.redis)
-        yield from _check_shards(status.redis, redis_url, ca)
+        yield from _check_routes(status.redis, route, redis_url, ca, Dialer(url, token, ca))
 
 
 def _check_uploads(connection: Connection) -> Iterator[Finding]:
@@ -129,37 +133,64 @@ def _check_redis_settings(status: RedisStatus) -> Iterator[Finding]:
         yield Finding("task users", "warning", _NO_TASK_USERS, mend)
 
 
-def _check_shards(status: RedisStatus, own_url: str | None, ca: Path | None) -> Iterator[Finding]:
-    """Connect to each shard without a login. A request for one proves that it can be reached."""
-    url = urls.trusting(urls.anonymous(own_url or status.url), ca)
-    options = connection_options(url, _TIMEOUT_SECONDS)
-    host, port = options.get("host", "localhost"), options.get("port", 6379)
-    places = {options.get("path") or f"{host}:{port}": options}
-    for shard in status.shards if len(status.shards) > 1 else ():
-        host, _, port = shard.rpartition(":")
-        places[shard] = options | {"host": host, "port": int(port)}
-    for address, place in places.items():
-        yield _ping_redis(address, place)
-    if _is_unencrypted(url):
+def _name_the_hop(url: str, token: str | None, ca: Path | None, error: PlaitError) -> Finding:
+    """Why the coordinator does not answer. The tunnel takes the same way, and knows its hops."""
+    try:
+        with suppress(InputError), closing(Relay(Dialer(url, token, ca))) as relay:
+            relay.connect()
+    except TunnelError as found:
+        if found.hop in ("dns", "network", "certificate", "proxy"):
+            check = "proxy" if found.hop == "proxy" else "coordinator"
+            return Finding(check, "failed", found.problem, found.remedy)
+    mend = "check PLAIT_URL and PLAIT_CA, that the coordinator runs, and that its port is open"
+    return Finding("coordinator", "failed", str(error), mend)
+
+
+def _check_tunnel(dialer: Dialer) -> Finding:
+    try:
+        with closing(Relay(dialer)) as relay:
+            shards = probe_tunnel(relay)
+    except TunnelError as error:
+        return Finding(error.hop, "failed", error.problem, error.remedy)
+    reached = "Redis" if shards == 1 else f"all {shards} shards of Redis"
+    return Finding("tunnel", "ok", f"a worker can reach {reached} through {dialer.url}")
+
+
+def _check_routes(
+    status: RedisStatus, route: str, own_url: str | None, ca: Path | None, dialer: Dialer
+) -> Iterator[Finding]:
+    """Under `auto` one route is enough, and the tunnel is tried only if it is needed.
+
+    An address that the site itself gives for Redis has to work, though.
+    """
+    direct = [] if route == "tunnel" else list(_check_directly(status, own_url, ca))
+    failures = [finding for finding in direct if finding.verdict == "failed"]
+    if route == "direct" or (route == "auto" and (own_url or not failures)):
+        yield from direct
+    elif (tunnel := _check_tunnel(dialer)).verdict == "ok":
+        if failures:
+            yield Finding("redis", "ok", f"{failures[0].detail}; so a worker takes the tunnel")
+        yield tunnel
+    else:
+        yield from (*failures, tunnel)
+
+
+def _check_directly(status: RedisStatus, own_url: str | None, ca: Path | None) -> Iterator[Finding]:
+    for address, error, asks_for_login in probe_directly(status, own_url, ca, _DIRECT_SECONDS):
+        if error is not None:
+            mend = "open the way to that port, or set the coordinator's --public-redis-url"
+            if certificate := explain_certificate(error):
+                mend = certificate.rpartition("; ")[2]
+            yield Finding("redis", "failed", f"cannot reach {address} from here: {error}", mend)
+        elif asks_for_login:
+            yield Finding("redis", "ok", f"{address} answers, and asks for a login")
+        else:
+            detail = "asks for no login, so whoever reaches it can read and change every stream"
+            mend = "set requirepass at the Redis server"
+            yield Finding("redis", "warning", f"{address} {detail}", mend)
+    if _is_unencrypted(own_url or status.url):
         detail = "Redis is reached without TLS, so logins and each part's sums travel in the clear"
         yield Finding("redis", "warning", detail, "give Redis a tls-port, and use rediss://")
-
-
-def _ping_redis(address: str, options: dict[str, object]) -> Finding:
-    pool = redis.ConnectionPool(**options)  # type: ignore[arg-type]
-    try:
-        redis.Redis(connection_pool=pool).ping()
-    except (redis.AuthenticationError, redis.exceptions.NoPermissionError):
-        return Finding("redis", "ok", f"{address} answers, and asks for a login")
-    except (redis.RedisError, OSError) as error:
-        mend = "open the way to that port, or set the coordinator's --public-redis-url"
-        if certificate := explain_certificate(error):
-            mend = certificate.rpartition("; ")[2]
-        return Finding("redis", "failed", f"cannot reach {address} from here: {error}", mend)
-    finally:
-        pool.disconnect()
-    detail = f"{address} asks for no login, so whoever reaches it can read and change every stream"
-    return Finding("redis", "warning", detail, "set requirepass at the Redis server")
 
 
 def check_data(folder: Path) -> Finding:

@@ -163,6 +163,7 @@ class LocalCluster:
                 policy=self._policy,
                 audit_log=self._state and self._state / f"{site.name}.audit.jsonl",
                 state=self._state or self._scratch,
+                probe_route=False,
             )
             serve = partial(service.serve, chosen, fork_server=fork_server)
             with fork_server:

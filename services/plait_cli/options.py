@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, MutableMapping
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -95,3 +96,7 @@ SiteState = Annotated[
     ),
 ]
 JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
+RouteChoice = StrEnum("RouteChoice", "auto direct tunnel")
+RouteFlag = Annotated[
+    RouteChoice, flag("--route", "How to reach Redis; auto takes the tunnel if it cannot dial it.")
+]

@@ -121,8 +121,9 @@ class Dispatcher:
         if len(self.live) == len(self.running):
             return
         offers, now = self._roster.offers(self.busy()), time.time()
-        if (offers, self._redis.problem) != self._planned_for or now >= self._plan_expires:
-            self._planner, self._plan_expires = Planner(offers), math.inf
+        obstacles = self._redis.problem, (cut_off := self._roster.sites_without_route())
+        if (offers, obstacles) != self._planned_for or now >= self._plan_expires:
+            self._planner, self._plan_expires = Planner(offers, cut_off), math.inf
             self.waiting, self._new = {}, list(self.live)
         # If the database fails below, the next call must begin again.
         self._planned_for, jobs, self._new = None, self._new, []
@@ -145,7 +146,7 @@ class Dispatcher:
             self._wake_approvers()
             busy = self.busy()
             offers = [replace(offer, busy=busy[offer.worker]) for offer in offers]
-        self._planned_for = offers, self._redis.problem
+        self._planned_for = offers, obstacles
 
     def awaiting_approval(self, site: str) -> list[str]:
         """The jobs that a site has to be asked about."""

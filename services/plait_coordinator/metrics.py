@@ -8,7 +8,7 @@ from plait.api.schemas import FINAL_STATES, Worker
 from plait_coordinator.lifecycle.state import JobState
 
 _LIVE_STATES = ("queued", "running", "recovering")
-_WORKER_STATES = ("online", "draining", "lost")
+_WORKER_STATES = ("online", "draining", "lost", "no_route")
 
 
 class Metrics:

@@ -6,7 +6,7 @@ could not start even on an idle cluster reserves nothing, and nor does one that 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from plait.api.schemas import Awaited
@@ -46,7 +46,8 @@ _Pool = dict[str | None, list[Offer]]
 class Planner:
     """Places jobs one at a time, oldest first, and remembers which slots they took or hold."""
 
-    def __init__(self, offers: Sequence[Offer]) -> None:
+    def __init__(self, offers: Sequence[Offer], without_route: Collection[str] = ()) -> None:
+        self._without_route = without_route
         self._offers = _by_site(offers)
         self._free = {offer.worker: offer.slots - offer.busy for offer in offers}
         self._approving = frozenset(offer.site for offer in offers if offer.needs_approval)
@@ -112,7 +113,9 @@ class Planner:
         for site, needed in Counter(needs.sites).items():
             if (slots := sum(offer.slots for offer in pool[site])) >= needed:
                 continue
-            if not self._offers[site]:
+            if site in self._without_route or (site is None and self._without_route):
+                reason = "has a worker with no route to Redis; run `plait doctor` beside it"
+            elif not self._offers[site]:
                 reason = "has no worker online"
             elif slots == 0:
                 reason = f"has no worker online with the algorithm {needs.algorithm!r}"

@@ -14,6 +14,8 @@ import uvicorn
 from plait.errors import InputError
 from plait_coordinator.app import create_app
 from plait_coordinator.coordinator import Coordinator
+from plait_coordinator.gateway.handover import keep_tls_buffers, websocket_protocol
+from plait_coordinator.listener import listen, url_of
 from plait_coordinator.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -31,10 +33,10 @@ def serve(
     for noisy in ("alembic", "uvicorn.error"):
         logging.getLogger(noisy).setLevel(logging.WARNING)
     _check_tls(settings)
-    with _lock(settings.state), listener or _listen(settings.host, settings.port) as listening:
+    with _lock(settings.state), listener or listen(settings.host, settings.port) as listening:
         # Accepted sockets inherit this. Without it each reply's body would wait for a delayed ACK.
         listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        url = _url(listening, tls=settings.tls_cert is not None)
+        url = url_of(listening, tls=settings.tls_cert is not None)
         coordinator = Coordinator(settings)
 
         class Server(uvicorn.Server):
@@ -56,12 +58,15 @@ def serve(
             log_config=None,
             access_log=False,
             server_header=False,
-            ws="none",
+            ws=websocket_protocol(coordinator),
             timeout_keep_alive=75,
             timeout_graceful_shutdown=5,
             ssl_certfile=settings.tls_cert,
             ssl_keyfile=settings.tls_key,
         )
+        config.load()
+        if config.ssl is not None:
+            keep_tls_buffers(config.ssl)
         server = Server(config)
         # uvicorn raises a signal again once it has stopped, for the handler that it found.
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -94,17 +99,3 @@ def _check_tls(settings: Settings) -> None:
     except OSError as error:
         files = f"{settings.tls_cert} with the key {settings.tls_key}"
         raise InputError(f"cannot load the certificate {files}: {error}") from None
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family, backlog=2048)
-    except OSError as error:
-        raise InputError(f"cannot listen on {host} port {port}: {error.strerror}") from None
-
-
-def _url(listener: socket.socket, tls: bool) -> str:
-    host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http{'s' * tls}://{f'[{host}]' if ':' in host else host}:{port}"

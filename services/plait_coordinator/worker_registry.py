@@ -28,6 +28,11 @@ class RegisteredWorker:
     connected: bool = False
     heard_at: float = field(default_factory=time.monotonic)
 
+    @property
+    def shown_state(self) -> WorkerState:
+        has_no_route = self.state == "online" and self.registration.route == "none"
+        return "no_route" if has_no_route else self.state
+
 
 class WorkerRegistry:
     """Which workers are online, and which algorithms each site has installed."""
@@ -101,6 +106,11 @@ class WorkerRegistry:
             if self._takes_tasks(member)
         ]
 
+    def sites_without_route(self) -> frozenset[str]:
+        """The sites that have a worker which cannot reach Redis."""
+        cut_off = (each for each in self.members.values() if each.shown_state == "no_route")
+        return frozenset(member.registration.site for member in cut_off)
+
     def slots(self, site: str) -> int:
         return sum(registration.slots for registration in self._registrations(site))
 
@@ -120,7 +130,9 @@ class WorkerRegistry:
         for id, member in self.members.items():
             names = sorted(known.name for known in member.registration.algorithms)
             fields = vars(member.registration) | {"algorithms": names}
-            described.append(Worker(id=id, state=member.state, busy=busy.get(id, 0), **fields))
+            described.append(
+                Worker(id=id, state=member.shown_state, busy=busy.get(id, 0), **fields)
+            )
         return sorted(described, key=lambda worker: (worker.site, worker.id))
 
     def _registrations(self, site: str) -> list[Registration]:
@@ -134,7 +146,7 @@ class WorkerRegistry:
 
     def _takes_tasks(self, member: RegisteredWorker) -> bool:
         recent = time.monotonic() - member.heard_at < self.lease / 2
-        return member.state == "online" and member.connected and recent
+        return member.shown_state == "online" and member.connected and recent
 
     def _silent_for(self, seconds: float) -> list[str]:
         horizon = time.monotonic() - seconds

@@ -9,6 +9,7 @@ from typing import NoReturn, TypeVar
 
 from plait.api.connection import Connection
 from plait.api.errors import ApiError, UnreachableError
+from plait.api.schemas import RedisStatus, Route, Status
 from plait.api.work import Assignments, Heartbeat, Lease, Registration
 from plait.errors import PlaitError
 from plait_worker.reviews import Reviews
@@ -37,8 +38,18 @@ class CoordinatorClient:
         self._lease = 0.0
         self._is_unreachable = self._has_left = False
 
-    def register(self) -> None:
-        self._until_answered(lambda: self._renew("PUT", self._route, self._registration))
+    def redis_status(self) -> RedisStatus:
+        answer = self._until_answered(lambda: self._connection.call("GET", "/v1/status"))
+        status = Status.model_validate_json(answer)
+        if status.redis is None:
+            raise ApiError(f"a token with the role {status.role!r} may not run a worker", 403)
+        return status.redis
+
+    def register(self, route: Route) -> None:
+        """Register, or register again, with this route to Redis."""
+        self._registration = self._registration.model_copy(update={"route": route})
+        if not (self._has_left or self._slots.draining):
+            self._until_answered(lambda: self._renew("PUT", self._route, self._registration))
 
     def send_heartbeats(self) -> NoReturn:
         """Send five in each lease, more while tasks run, and one as soon as a task ends."""

@@ -66,10 +66,18 @@ def serve(
             settings, slots, reviews, _registration(settings, policy, slots.algorithms())
         )
         in_background(slots.supervise_fork_server)
-        client.register()
+        if settings.probe_route:
+            slots.router.find(client.redis_status)
+        client.register(slots.router.route)
         registered.append(client)
         in_background(client.send_heartbeats)
         in_background(client.poll_assignments)
+
+        def watch_route() -> None:
+            slots.router.watch(client.redis_status, client.register)
+
+        if settings.probe_route:
+            in_background(watch_route)
         log.info("worker %s serves site %r from %s", client.id, settings.site, settings.data)
         if on_ready is not None:
             on_ready()

@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from plait.errors import InputError
 from plait.spec.job import NAME_PATTERN, NAME_RULE
@@ -22,6 +23,7 @@ class WorkerSettings:
     """After SIGTERM, tasks have `grace` seconds to finish their step and checkpoint.
 
     `key` is the file of the site's key, and `state` the folder for its ledger and decisions.
+    Without `probe_route` the worker assumes that it can reach Redis directly.
     """
 
     url: str
@@ -36,6 +38,8 @@ class WorkerSettings:
     audit_log: Path | None = None
     key: Path | None = None
     state: Path | None = None
+    route: Literal["auto", "direct", "tunnel"] = "auto"
+    probe_route: bool = True
 
     def __post_init__(self) -> None:
         if not re.fullmatch(NAME_PATTERN, self.site):

@@ -8,10 +8,10 @@ from pathlib import Path
 from plait.api.schemas import AlgorithmInfo
 from plait.api.work import Assignment, Outcome, TaskId, TaskReport
 from plait.policy import Policy
-from plait.transport import urls
 from plait_worker.audit import AuditLog
 from plait_worker.launcher import ForkServerClient
 from plait_worker.messages import TaskSetup
+from plait_worker.routing import Router
 from plait_worker.running_task import RunningTask
 from plait_worker.settings import WorkerSettings
 from plait_worker.site_database import default_state_folder
@@ -30,6 +30,7 @@ class Slots:
     ) -> None:
         self.report_now = threading.Event()
         self.draining = False
+        self.router = Router(settings)
         self._settings, self._policy = settings, policy
         self._audit = AuditLog(settings.site, settings.audit_log)
         self._fork_server = ForkServerClient(fork_server)
@@ -97,13 +98,11 @@ class Slots:
         with self._changed:
             self._closed = True
         self._fork_server.close()
+        self.router.close()
 
     def _start(self, assignment: Assignment, lease: float) -> None:
         settings = self._settings
-        redis_url = assignment.redis_url
-        if settings.redis_url:
-            redis_url = urls.redirect(redis_url, settings.redis_url)
-        redis_url = urls.trusting(redis_url, settings.ca)
+        redis_url = self.router.url_for(assignment.redis_url)
         setup = TaskSetup(
             assignment=assignment.model_copy(update={"redis_url": redis_url}),
             site=settings.site,
@@ -125,6 +124,8 @@ class Slots:
 
     def _on_end(self, running: RunningTask, outcome: Outcome) -> None:
         self._audit.ended(running.assignment, outcome, running.usage)
+        if outcome.ending == "interrupted" and outcome.peer is None:
+            self.router.in_doubt.set()
         running.outcome = outcome
         ending = f"{outcome.ending.replace('_', ' ')}: {outcome.message}"
         message = "job %s, attempt %d, rank %d: %s"

@@ -96,3 +96,27 @@ def test_a_remote_site_runs_only_a_worker():
     objects = render("overlays/remote-site")
     assert list(workloads(objects)) == ["worker"]
     assert of_kind(objects, "Service") == []
+
+
+def test_a_remote_site_may_dial_one_port_and_a_hub_publishes_only_its_ingress():
+    def ports_of_worker(overlay):
+        policies = {p["metadata"]["name"]: p for p in of_kind(render(overlay), "NetworkPolicy")}
+        return [
+            each["port"] for rule in policies["worker"]["spec"]["egress"] for each in rule["ports"]
+        ]
+
+    assert ports_of_worker("overlays/remote-site") == [443]
+    assert ports_of_worker("overlays/remote-site-direct") == [8470, 6379]
+    hub = render("overlays/public-hub")
+    assert allowed_flows(hub) == allowed_flows(render("base"))
+    assert [each for each in of_kind(hub, "Service") if "type" in each["spec"]] == []
+    [ingress] = of_kind(hub, "Ingress")
+    [rule], [tls] = ingress["spec"]["rules"], ingress["spec"]["tls"]
+    assert tls["hosts"] == [rule["host"]]
+    assert {path["backend"]["service"]["name"] for path in rule["http"]["paths"]} == {"coordinator"}
+
+
+def test_a_coordinator_starts_while_its_disk_is_full_or_redis_is_away():
+    [container] = pod_spec(render("base"), "coordinator")["containers"]
+    probes = [probe for name, probe in container.items() if name.endswith("Probe")]
+    assert [probe["httpGet"]["path"] for probe in probes] == ["/healthz"] * 3

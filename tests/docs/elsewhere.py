@@ -29,6 +29,7 @@ ELSEWHERE = {
     "docs/deployment.md": {
         "pip install": "needs an environment of its own; tests/deploy/test_install.py makes one",
         "docker compose exec": _COMPOSE,
+        "export PLAIT_PUBLIC_URL": "needs Docker; tests/deploy/test_hub.py does the same",
         "docker build": _COMPOSE,
     },
     "docs/kubernetes.md": {

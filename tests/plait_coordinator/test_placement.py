@@ -78,3 +78,10 @@ def test_ranks_never_run_different_versions_of_an_algorithm():
 def test_a_job_without_data_spreads_over_the_workers_that_allow_it():
     offers = [offer("strict", "a", 9, refused=["fit"]), offer("x", "b", 2), offer("y", "c", 2)]
     assert place([demand(None, None)], offers) == [Placed((("x", "b"), ("y", "c")))]
+
+
+def test_a_job_says_that_it_waits_for_a_worker_without_a_route():
+    planner = Planner([offer("w1", "a")], without_route={"a", "b"})
+    [reason] = reasons(planner.place(demand("a", "b")))
+    assert reason.startswith("site 'b' has a worker with no route to Redis")
+    assert planner.place(demand("a")) == Placed((("w1", "a"),))

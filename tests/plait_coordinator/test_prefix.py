@@ -2,10 +2,6 @@
 
 import re
 import shutil
-import socket
-import subprocess
-from contextlib import contextmanager
-from pathlib import Path
 from urllib.parse import urljoin
 
 import httpx
@@ -13,38 +9,17 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from plait.api.client import Client
-from tests.support.cluster import Cluster, eventually
-
-MANUAL = (Path(__file__).parents[2] / "docs/operating.md").read_text()
-[LOCATION] = re.findall(r"```nginx\n(.*?)```", MANUAL, re.DOTALL)
-
-
-@contextmanager
-def nginx(folder, upstream):
-    """The address of the manual's `location` block, on a real nginx."""
-    program = shutil.which("nginx")
-    assert program, "this test needs nginx on PATH"
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-    folders = "".join(f"{kind}_temp_path {folder};" for kind in kinds)
-    server = f"listen 127.0.0.1:{port}; {LOCATION.replace('http://127.0.0.1:8470', upstream)}"
-    (folder / "nginx.conf").write_text(
-        f"daemon off; master_process off; pid {folder}/pid; events {{}}"
-        f"http {{ access_log off; {folders} server {{ {server} }} }}"
-    )
-    with subprocess.Popen([program, "-e", "stderr", "-c", folder / "nginx.conf"]) as process:
-        try:
-            eventually((folder / "pid").exists, "nginx", timeout=10)
-            yield f"http://127.0.0.1:{port}/plait"
-        finally:
-            process.kill()
+from plait.transport.server import free_port
+from tests.support.cluster import Cluster
+from tests.support.frontends import nginx
 
 
 @pytest.mark.slow
 def test_an_upload_that_is_refused_unread_keeps_its_status_behind_nginx(cluster, tmp_path):
     body, route = bytes(30 << 20), "/v1/tasks/j0/1/0/result"
-    with nginx(tmp_path, cluster.url) as url:
+    address = ("127.0.0.1", free_port())
+    url = f"http://127.0.0.1:{address[1]}/plait"
+    with nginx(tmp_path, address, cluster.url):
         for token, status in ((cluster.token, 409), ("plait_wrong", 401)):
             with cluster.http_as(token) as http:
                 assert {http.put(url + route, content=body).status_code for _ in range(8)} == {
@@ -54,7 +29,9 @@ def test_an_upload_that_is_refused_unread_keeps_its_status_behind_nginx(cluster,
 
 @pytest.mark.slow
 def test_every_address_works_behind_nginx(cluster, study, tmp_path):
-    with nginx(tmp_path, cluster.url) as url, cluster.http_as(cluster.token) as http:
+    address = ("127.0.0.1", free_port())
+    url = f"http://127.0.0.1:{address[1]}/plait"
+    with nginx(tmp_path, address, cluster.url), cluster.http_as(cluster.token) as http:
         for _ in range(2):
             created = http.post(f"{url}/v1/jobs", json=study | {"name": "behind nginx"})
             assert created.headers["Location"] == f"/plait/v1/jobs/{created.json()['id']}"

@@ -26,6 +26,7 @@ WHO_MAY = {
     **dict.fromkeys(["GET /healthz", "GET /readyz", "GET /openapi.json", "GET /docs"], OPEN),
     **dict.fromkeys(["GET /metrics", "GET /", "GET /dashboard/{name}"], OPEN),
     "GET /v1/status": TOKEN,
+    "GET /v1/tunnel": TOKEN,  # It answers 426. tests/tunnel has the rules for the WebSocket.
     "GET /v1/sites": READ,
     "POST /v1/sites": ADMIN,
     "DELETE /v1/sites/{name}": ADMIN,
@@ -106,7 +107,8 @@ def test_every_route_admits_exactly_the_tokens_of_its_rule(enrolled, tmp_path):
                     enrolled.http.put("/v1/workers/spare", json=registration("north"))
                 status = http.request(method, path, json=body).status_code
                 if who in allowed:
-                    assert status in (200, 204, 404, 422), (rule, who)
+                    is_refused_upgrade = (path, status) == ("/v1/tunnel", 426)
+                    assert is_refused_upgrade or status in (200, 204, 404, 422), (rule, who)
                 else:
                     assert status == (401 if who in STRANGERS else 403), (rule, who)
         assert job.status().state == "running"

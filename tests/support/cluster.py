@@ -130,14 +130,30 @@ class WorkerProcess(Service):
         return []
 
 
+class TunnelUrl(str):
+    """The URL of a cluster's tunnel, for bare groups. `redis_url` is the server behind it."""
+
+    def __new__(cls, cluster, token=None, url=None):
+        address = (url or cluster.url).replace("://", f"://{token or cluster.token}@")
+        self = super().__new__(cls, f"plait+{address}" + f"?ca={cluster.ca}" * bool(cluster.ca))
+        self.redis_url = cluster.redis_url
+        return self
+
+    def __reduce__(self):
+        return str, (str(self),)
+
+
 class Cluster:
     """Other keywords are the coordinator's settings. Clients and workers share its `ca`.
 
-    With PLAIT_TEST_DATABASE=postgres it has a PostgreSQL server of its own.
+    With PLAIT_TEST_DATABASE=postgres it has a PostgreSQL server of its own. Given a `TunnelUrl`, it
+    uses the Redis behind that, and its workers take the tunnel.
     """
 
     def __init__(self, folder, redis_url, lease=2.0, more_algorithms=None, **settings):
         self.more_algorithms = more_algorithms or {}
+        self._route = {"route": "tunnel"} if isinstance(redis_url, TunnelUrl) else {}
+        redis_url = getattr(redis_url, "redis_url", redis_url)
         self.folder, self.redis_url, self.lease = Path(folder), redis_url, lease
         self.state = self.folder / "state"
         self.token = settings.setdefault("admin_token", os.urandom(12).hex())
@@ -196,6 +212,7 @@ class Cluster:
     def add_worker(self, site, data=None, *, wait=True, environment=None, **settings):
         """Keywords are the worker's settings. Unless `wait`, see `wait_for_workers`."""
         defaults = {"url": self.url, "token": self.token, "slots": 2, "policy": "open"}
+        defaults |= self._route
         settings = defaults | {"site": site, "ca": self.ca, "data": data or self.folder} | settings
         path = os.pathsep.join(map(str, [self.folder / "packages", ROOT]))
         log = self.folder / f"worker-{len(self.workers)}-{site}.log"

@@ -8,6 +8,7 @@ run, use `python -m tests.support.images redis`, or `plait` for the layers of Pl
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -77,6 +78,23 @@ class BaseImage:
 
 PYTHON = BaseImage("python:3.11-slim-bookworm")
 REDIS = BaseImage("redis:7.2-bookworm")
+
+
+def nginx():
+    """The official image, or else this machine's nginx and its libraries on the stand-in."""
+    official, name = "nginx:1.28-alpine", "plait-stand-in-nginx"
+    if _docker_succeeds("image", "inspect", official) or _docker_succeeds("pull", official):
+        return official
+    program, base = shutil.which("nginx"), REDIS.resolve()
+    linked = subprocess.run(["ldd", program], capture_output=True, text=True, check=True).stdout
+    with _alone(name), tempfile.TemporaryDirectory() as folder:
+        for file in [program, *re.findall(r"=> (/\S+)", linked)]:
+            shutil.copy(file, folder)
+        Path(folder, "Dockerfile").write_text(
+            f"FROM {base}\nCOPY . /usr/local/sbin/\nENV LD_LIBRARY_PATH=/usr/local/sbin\n"
+        )
+        subprocess.run(["docker", "build", "-q", "-t", name, folder], check=True)
+    return name
 
 
 def python_for_builds():

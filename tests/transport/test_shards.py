@@ -87,7 +87,7 @@ def test_a_tls_cluster_that_announces_addresses_is_verified_against_the_urls_hos
         assert [finding.verdict for finding in doctor()] == ["ok"] * 3
 
         misnamed = trusting.replace("@localhost", "@127.0.0.1")
-        assert "host that the certificate names" in doctor(misnamed)[0].mend
+        assert "a host name that it lists" in doctor(misnamed)[0].mend
         with pytest.raises(TransportError, match="IP address mismatch"):
             find_shards(misnamed, "g", 0.3)
 

@@ -39,12 +39,13 @@ spec:
               value: redis://:$(REDIS_PASSWORD)@redis:6379
           ports:
             - {name: http, containerPort: 8470}
+          # No probe uses /readyz, which fails on a full disk or while Redis is away. Workers must
+          # keep their leases then, and an admin must be able to delete jobs.
           startupProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: /healthz, port: http}
             periodSeconds: 2
             timeoutSeconds: 5
             failureThreshold: 150
-          # Not /readyz, which needs Redis: workers must keep their leases while Redis restarts.
           readinessProbe:
             httpGet: {path: /healthz, port: http}
             timeoutSeconds: 5

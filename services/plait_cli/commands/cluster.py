@@ -37,8 +37,10 @@ def workers(client: "Client", as_json: AsJson = False) -> None:
     found = sorted(client.workers(), key=lambda worker: (worker.site, worker.id))
     if as_json:
         return show_json(found)
-    rows = [(w.site, w.id, w.state, f"{w.busy}/{w.slots}", w.policy, w.host) for w in found]
-    return show(table([("SITE", "ID", "STATE", "BUSY", "POLICY", "HOST"), *rows], "<<<>"))
+    rows = [
+        (w.site, w.id, w.state, f"{w.busy}/{w.slots}", w.policy, w.host, w.route) for w in found
+    ]
+    return show(table([("SITE", "ID", "STATE", "BUSY", "POLICY", "HOST", "ROUTE"), *rows], "<<<>"))
 
 
 @with_client

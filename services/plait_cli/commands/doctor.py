@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from plait_cli.options import DEFAULT_URL, AsJson, Ca, Token, Url, flag
+from plait_cli.options import DEFAULT_URL, AsJson, Ca, RouteChoice, RouteFlag, Token, Url, flag
 from plait_cli.terminal import plain, show, show_json
 
 
@@ -18,6 +18,7 @@ def doctor(
     redis_url: Annotated[
         str | None, flag("--redis-url", "By default the coordinator tells it.", metavar="URL")
     ] = None,
+    route: RouteFlag = RouteChoice.auto,
     as_json: AsJson = False,
     url: Url = DEFAULT_URL,
     token: Token = None,
@@ -29,7 +30,7 @@ def doctor(
 
     if redis_url:
         check_url(redis_url)
-    findings = list(checks.check_cluster(url, token, ca, site, redis_url))
+    findings = list(checks.check_cluster(url, token, ca, site, redis_url, route.value))
     findings += [checks.check_data(data)] if data else []
     findings += [checks.check_policy(policy)] if policy else []
     if as_json:

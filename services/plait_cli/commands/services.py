@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from plait_cli.logs import LogFormat, LogLevel, start_logging
-from plait_cli.options import DEFAULT_URL, Ca, SiteState, Url, flag
+from plait_cli.options import DEFAULT_URL, Ca, RouteChoice, RouteFlag, SiteState, Url, flag
 from plait_cli.terminal import say, show
 from plait_coordinator.settings import Settings
 from plait_coordinator.settings import admin_token as stored_token
@@ -140,6 +140,22 @@ def coordinator(
     serve(settings)
 
 
+def gateway(
+    redis_url: Annotated[str, flag("--redis-url", "The coordinator's Redis.", metavar="URL")],
+    url: Url = DEFAULT_URL,
+    host: Annotated[str, flag("--host", "The address to listen on.", metavar="HOST")] = "127.0.0.1",
+    port: Port = Settings.port + 1,
+    ca: Ca = None,
+    log_level: Level = LogLevel.INFO,
+    log_format: Format = LogFormat.TEXT,
+) -> None:
+    """Serve the tunnel to Redis alone, to take its traffic off the coordinator."""
+    from plait_coordinator.gateway.standalone import serve
+
+    start_logging("gateway", log_level, log_format)
+    serve(url, redis_url, host, port, ca)
+
+
 def worker(
     site: Annotated[str, flag("--site", "The site's name.", metavar="NAME")],
     data: Annotated[
@@ -156,6 +172,7 @@ def worker(
     redis_url: Annotated[
         str | None, flag("--redis-url", "By default the coordinator tells it.", metavar="URL")
     ] = None,
+    route: RouteFlag = RouteChoice.auto,
     audit_log: Annotated[
         Path | None,
         flag("--audit-log", "By default in ~/.local/state/plait.", metavar="FILE", dir_okay=False),
@@ -197,6 +214,7 @@ def worker(
         audit_log=audit_log or _default_audit_log(site),
         key=key,
         state=state,
+        route=route.value,  # type: ignore[arg-type]
     )
     if ready_file is not None:
         ready_file.unlink(missing_ok=True)

@@ -34,6 +34,7 @@ export const workersPage = () => async () => {
     ["Worker", (worker) => worker.id],
     ["Host", (worker) => worker.host],
     ["State", (worker) => badge(worker.state)],
+    ["Route", (worker) => worker.route],
     ["Policy", (worker) => worker.policy],
     ["Version", (worker) => worker.version],
     ["Busy slots", (worker) => `${worker.busy} of ${worker.slots}`, true],

@@ -46,7 +46,13 @@ async def get_status(coordinator: CoordinatorDep, caller: Anyone) -> Status:
         task_users=watch.has_task_users,
     )
     shown = redis if caller.role in ("admin", "site") else None
-    return Status(version=version("plait"), protocol=PROTOCOL, redis=shown, **vars(caller))
+    return Status(
+        version=version("plait"),
+        protocol=PROTOCOL,
+        redis=shown,
+        task_users=watch.has_task_users,
+        **vars(caller),
+    )
 
 
 @router.get("/sites", dependencies=[CAN_READ])

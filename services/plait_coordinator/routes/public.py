@@ -8,6 +8,7 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse, HTMLResponse, PlainTextResponse
 
 from plait.api.schemas import Health
+from plait.transport import tunnel
 from plait_coordinator.routes.dependencies import CoordinatorDep
 
 router = APIRouter(tags=["probes"])
@@ -38,6 +39,12 @@ async def ready(coordinator: CoordinatorDep) -> Health:
     if coordinator.redis.problem:
         raise HTTPException(503, "Redis is away or refuses writes; see the coordinator's log")
     return Health()
+
+
+@router.get(tunnel.PATH, include_in_schema=False)
+async def refuse_plain_request() -> None:
+    """A request for a WebSocket goes to the gateway, so this one has lost its header on the way."""
+    raise HTTPException(426, tunnel.NOT_A_WEBSOCKET)
 
 
 _FILES = {path.name: path for path in (Path(__file__).parents[1] / "dashboard").iterdir()}

@@ -15,7 +15,8 @@ State = Literal["queued", "running", "recovering", "succeeded", "failed", "cance
 FINAL_STATES: tuple[State, ...] = ("succeeded", "failed", "cancelled")
 TaskPhase = Literal["waiting", "starting", "running", "succeeded", "failed", "stopped"]
 SumsUsed = Literal["secure", "plain"]
-WorkerState = Literal["online", "draining", "lost"]
+WorkerState = Literal["online", "draining", "lost", "no_route"]
+Route = Literal["direct", "tunnel", "none"]
 
 Item = TypeVar("Item")
 
@@ -197,7 +198,7 @@ class Dataset(Document):
 
 
 class Worker(Document):
-    """A worker that has registered. `busy` of its `slots` hold a task."""
+    """A worker that has registered. `busy` of its `slots` hold a task. `route` leads to Redis."""
 
     id: str
     site: str
@@ -208,6 +209,7 @@ class Worker(Document):
     version: str
     policy: str
     algorithms: list[str]
+    route: Route = "direct"
 
 
 class AlgorithmInfo(Document):
@@ -331,6 +333,7 @@ class Status(Document):
     site: str | None
     redis: RedisStatus | None
     expires_at: datetime | None = None
+    task_users: bool = Field(default=False, description="Whether tasks get Redis users.")
 
 
 class Vector(BaseModel):

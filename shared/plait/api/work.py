@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from plait.api.schemas import AlgorithmInfo, Document, SumsUsed
+from plait.api.schemas import AlgorithmInfo, Document, Route, SumsUsed
 from plait.spec.job import Name
 from plait.spec.part import Axis, Part, Sums
 
@@ -56,6 +56,7 @@ class Registration(_FromWorker):
     algorithms: list[AlgorithmInfo] = Field(max_length=1000)
     refused: list[str] = Field(default_factory=list, max_length=1000)
     needs_approval: bool = False
+    route: Route = "direct"
 
 
 class Lease(Document):

@@ -20,6 +20,7 @@ from plait.collective import Group, join
 from plait.errors import InputError, UsageError
 from plait.torch.backend import NAME, ProcessGroup
 from plait.torch.store import RedisStore
+from plait.transport.urls import TUNNEL_SCHEMES
 
 _FORM = 'init_method="redis://HOST:PORT/NAME"'
 
@@ -35,7 +36,10 @@ def parse(init_method: str) -> InitMethod:
     """torch puts a rank and a world size that were given as arguments into the query."""
     parts = urlsplit(init_method)
     query = dict(parse_qsl(parts.query))
-    if not (name := unquote(parts.path.strip("/"))):
+    # The coordinator's URL may have a path of its own, before the name.
+    is_tunnel = init_method.startswith(TUNNEL_SCHEMES)
+    prefix, _, path = parts.path.rstrip("/").rpartition("/") if is_tunnel else ("", "", parts.path)
+    if not (name := unquote(path.strip("/"))):
         raise InputError(f"the URL must end in a name for the run: {_FORM}")
 
     def number(argument: str) -> int:
@@ -48,7 +52,9 @@ def parse(init_method: str) -> InitMethod:
             raise InputError(f"{argument.upper()} must be a whole number, not {given!r}") from None
 
     rank, size = number("rank"), number("world_size")
-    return InitMethod(parts._replace(path="", query=urlencode(query)).geturl(), name, rank, size)
+    return InitMethod(
+        parts._replace(path=prefix, query=urlencode(query)).geturl(), name, rank, size
+    )
 
 
 def _seconds(timeout: timedelta) -> float | None:
@@ -110,5 +116,5 @@ def _create(options: Any, _: object) -> ProcessGroup:
 
 def register() -> None:
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
-    for scheme in ("redis", "rediss"):
+    for scheme in ("redis", "rediss", "plait+http", "plait+https"):
         register_rendezvous_handler(scheme, _meet)  # type: ignore[no-untyped-call]

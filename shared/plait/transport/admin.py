@@ -79,6 +79,16 @@ def check_server(url: str, *, tasks_share_login: bool = True) -> list[str]:
     return warnings
 
 
+def group_rules(key_suffix: str) -> list[str]:
+    """The ACL rules of a user for bare groups, whose keys all end in a pattern.
+
+    Beyond a task's commands, it has those of PyTorch's store, and SCAN to delete a group's keys.
+    """
+    commands = (*_COMMANDS, "@hash", "@transaction", "scan")
+    access = (f"~plait:*{key_suffix}", "&plait:*")
+    return ["reset", "resetchannels", "on", *access, *(f"+{command}" for command in commands)]
+
+
 class AclUsers:
     """A Redis ACL user for each task of one coordinator. Other coordinators' are left alone.
 

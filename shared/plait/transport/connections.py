@@ -34,6 +34,19 @@ class _Unix(SocketConnection, redis.UnixDomainSocketConnection):
     pass
 
 
+class _Relayed(_Unix):
+    """Begins by telling the tunnel's relay which shard it wants, and as which user."""
+
+    def __init__(self, request: bytes, **options: Any) -> None:
+        super().__init__(**options)  # type: ignore[no-untyped-call]
+        self._request = request
+
+    def _connect(self) -> Any:
+        connected = super()._connect()
+        connected.sendall(self._request + b"\n")
+        return connected
+
+
 class _Tcp(SocketConnection, redis.Connection):
     pass
 
@@ -98,3 +111,9 @@ def connection_options(url: str, timeout: float) -> dict[str, Any]:
     if options.get("connection_class") is redis.SSLConnection:
         return options | {"connection_class": _Tls, "url_host": options.get("host", "localhost")}
     return options | {"connection_class": _Tcp}
+
+
+def relay_options(path: str, request: bytes, timeout: float) -> dict[str, Any]:
+    """The same, for the relay whose socket is at `path`."""
+    options = connection_options("unix:///", timeout)
+    return options | {"connection_class": _Relayed, "path": path, "request": request}

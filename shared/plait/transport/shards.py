@@ -22,6 +22,7 @@ from redis.crc import key_slot
 from plait.background import in_background
 from plait.errors import RedisFullError, TransportError
 from plait.transport.connections import SocketConnection, connection_options
+from plait.transport.urls import TUNNEL_SCHEMES
 
 T = TypeVar("T")
 
@@ -228,6 +229,10 @@ def find_shards(
 
     It also starts to open `spares` connections to the first.
     """
+    if url.startswith(TUNNEL_SCHEMES):
+        from plait.transport.tunnel.shards import find_relayed_shards  # It imports this module.
+
+        return _in_lane_order(find_relayed_shards(url, retry_seconds), group, spares)
     options = connection_options(url, retry_seconds)
     seed = Shard(options, retry_seconds)
     seed.open_ahead(spares)
@@ -250,9 +255,13 @@ def find_shards(
         Shard(options | {"host": host, "port": port}, retry_seconds, _tag_within(owned))
         for (host, port), owned in spans.items()
     ]
-    start = zlib.crc32(group.encode()) % len(shards)
     for shard in shards:
         shard.round_trip = seed.round_trip
+    return _in_lane_order(shards, group, spares)
+
+
+def _in_lane_order(shards: list[Shard], group: str, spares: int) -> list[Shard]:
+    start = zlib.crc32(group.encode()) % len(shards)
     shards[start].open_ahead(spares)
     return shards[start:] + shards[:start]
 

@@ -6,6 +6,7 @@ from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 from plait.errors import InputError
 
 USER_PREFIX = "plait-task."
+TUNNEL_SCHEMES = ("plait+https://", "plait+http://", "relay://")
 
 # redis-py's URL options that hold credentials.
 _CREDENTIALS = ("username", "password", "ssl_certfile", "ssl_keyfile", "ssl_password")
@@ -49,6 +50,14 @@ def trusting(url: str, ca: str | Path | None) -> str:
         return url
     options = dict(_options(url)) | {"ssl_ca_certs": str(Path(ca).absolute())}
     return _rebuild(url, _login(url), list(options.items()))
+
+
+def through_relay(url: str, path: str, hub: str) -> str:
+    """The URL for using the login of `url` through the relay at `path`, which leads to `hub`."""
+    parts, options = urlsplit(url), dict(_options(url))
+    user = parts.username or quote(options.get("username", ""), safe="")
+    password = parts.password or quote(options.get("password", ""), safe="")
+    return f"relay://{user}:{password}@{quote(path)}?{urlencode({'to': hub})}"
 
 
 def _login(url: str) -> str:

@@ -1,4 +1,4 @@
-# One site's worker, for a coordinator and a Redis that run elsewhere. See docs/kubernetes.md.
+# One site's worker, for a hub that runs elsewhere on port 443. See docs/kubernetes.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: plait
@@ -8,7 +8,8 @@ configMapGenerator:
   - name: worker
     behavior: merge
     literals:
-      - PLAIT_URL=https://plait.example.org:8470
+      - PLAIT_URL=https://plait.example.org
+      - PLAIT_ROUTE=tunnel
       - PLAIT_SITE=hospital
 patches:
   - path: worker.yaml

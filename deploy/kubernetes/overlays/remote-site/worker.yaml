@@ -14,11 +14,11 @@ spec:
         - name: site
           configMap: {name: plait-site, optional: true}
 ---
-# The two ports that a site dials. Add `to` with an `ipBlock` to tie them to known addresses.
+# The one port that a site dials. Add `to` with an `ipBlock` to tie it to known addresses.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: worker
 spec:
   egress:
-    - ports: [{port: 8470}, {port: 6379}]
+    - ports: [{port: 443}]
