@@ -13,10 +13,10 @@ _MAX_WARNINGS = 10
 
 def repeated_parts(submission: Submission) -> list[str]:
     """The parts whose paths alone show that they are the same."""
-    first: dict[tuple[str, str], PartSpec] = {}
+    first: dict[tuple[str | None, ...], PartSpec] = {}
     warnings = []
     for part in submission.dataset.parts if submission.dataset else ():
-        if (key := _place(part)) in first:
+        if (key := (*_place(part), part.read.sheet, part.read.table)) in first:
             warnings.append(_twice(first[key], part))
         first.setdefault(key, part)
     return list(dict.fromkeys(warnings))[:_MAX_WARNINGS]

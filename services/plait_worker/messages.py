@@ -28,6 +28,7 @@ class TaskSetup(Document):
     lease: float
     key: Path | None
     state: Path
+    sources: Path | None = None
 
 
 class Usage(Document):

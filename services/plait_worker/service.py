@@ -18,6 +18,7 @@ from plait.api.schemas import AlgorithmInfo
 from plait.api.work import PROTOCOL, Registration
 from plait.errors import InputError, PolicyError
 from plait.policy import Policy, load_policy
+from plait.spec.sources import load_queries
 from plait_worker.approvals import Approvals
 from plait_worker.coordinator_client import CoordinatorClient
 from plait_worker.reviews import Reviews
@@ -40,6 +41,8 @@ def serve(
     logging.getLogger("httpx").setLevel(logging.WARNING)
     policy = load_policy(settings.policy)
     _check_key(settings, policy)
+    if settings.sources:
+        load_queries(Path(settings.sources))
     database = SiteDatabase(settings.state or default_state_folder(), settings.site)
     if policy.approval or policy.min_difference:
         database.create()

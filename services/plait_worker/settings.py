@@ -24,6 +24,7 @@ class WorkerSettings:
 
     `key` is the file of the site's key, and `state` the folder for its ledger and decisions.
     Without `probe_route` the worker assumes that it can reach Redis directly.
+    `sources` is the file that names its database queries.
     """
 
     url: str
@@ -40,12 +41,17 @@ class WorkerSettings:
     state: Path | None = None
     route: Literal["auto", "direct", "tunnel"] = "auto"
     probe_route: bool = True
+    sources: Path | None = None
 
     def __post_init__(self) -> None:
         if not re.fullmatch(NAME_PATTERN, self.site):
             raise InputError(f"{self.site!r} is no site name; a name has {NAME_RULE}")
         if not Path(self.data).is_dir():
             raise InputError(f"the data folder {self.data} does not exist or is not a folder")
+        if self.sources and Path(self.sources).resolve().is_relative_to(Path(self.data).resolve()):
+            raise InputError(
+                f"move {self.sources} out of the data folder, where a job could read its passwords"
+            )
         if self.slots < 1:
             raise InputError(f"a worker needs at least 1 slot, not {self.slots}")
         if self.redis_url:

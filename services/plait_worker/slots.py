@@ -114,6 +114,7 @@ class Slots:
             lease=lease,
             key=Path(settings.key).absolute() if settings.key else None,
             state=Path(settings.state or default_state_folder()).absolute(),
+            sources=Path(settings.sources).absolute() if settings.sources else None,
         )
         task = assignment.task
         log.info("job %s, attempt %d, rank %d: started", *task, extra=task._asdict())

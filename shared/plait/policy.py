@@ -107,12 +107,14 @@ class Policy(BaseModel):
             what = "has not approved" if decision is None else "has rejected"
             refuse(site, "approval", f"the site {what} this job")
 
+    def allows_file(self, path: str) -> bool:
+        """Whether a file, or a database's `source:NAME`, may be read."""
+        return self.files is None or any(_covers(pattern, path) for pattern in self.files)
+
     def check_files(self, site: str, paths: Iterable[str]) -> None:
         """Refuse a file, given relative to the data folder, that no allowed pattern covers."""
-        if self.files is None:
-            return
         for path in paths:
-            if not any(_covers(pattern, path) for pattern in self.files):
+            if not self.allows_file(path):
                 refuse(site, "files", f"{path!r} is not among the allowed files")
 
     def check_columns(self, site: str, names: Iterable[str]) -> None:

@@ -26,6 +26,10 @@ ELSEWHERE = {
     "docs/command-line.md": {
         "plait run examples/penguins": "tests/plait_cli/test_local.py runs that job so",
     },
+    "docs/databases.md": {
+        "visits:": "needs PostgreSQL; tests/plait_worker/test_sources.py uses such a file",
+        "dataset:": "needs PostgreSQL; tests/plait_worker/test_sources.py runs such jobs",
+    },
     "docs/deployment.md": {
         "pip install": "needs an environment of its own; tests/deploy/test_install.py makes one",
         "docker compose exec": _COMPOSE,

@@ -1,11 +1,14 @@
 """A value has one meaning, whichever format stored it and however a site spells it."""
 
+import sqlite3
 from collections import Counter
+from contextlib import closing
 from decimal import Decimal
 
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyreadstat
 import pytest
 
 from plait.errors import DataError, InputError
@@ -14,6 +17,7 @@ from plait.federation.table import FederatedTable
 from plait.policy import GUARDED, OPEN
 from plait.readers import as_source
 from tests.support.ranks import run_ranks
+from tests.support.workbooks import ods, xls, xlsx
 
 
 @pytest.fixture
@@ -52,7 +56,7 @@ def csv(**columns):
 
 
 def in_every_format(folder, values):
-    """One column `v` of decimals: as text files, Parquet, .npy and frames in memory."""
+    """One column `v` of decimals: as files of every format, and as frames in memory."""
     floats = pl.Series("v", list(map(float, values)))
     stored = [floats, floats.cast(pl.Float32), pl.Series("v", values, pl.Decimal(7, 2))]
     stored.append(pl.Series("v", values, pl.Decimal(38, 18)))
@@ -61,6 +65,20 @@ def in_every_format(folder, values):
     parts = [csv(v=values), csv(v=floats), "n;v\n" + csv(v=values)[4:].translate({44: 59, 46: 44})]
     for at, column in enumerate(stored):
         column.to_frame().write_parquet(path := folder / f"{at}.parquet")
+        parts.append(path)
+    parts.append("".join(f'{{"v": {value}}}\n' for value in values))
+    for save in (xlsx, xls, ods):
+        (path := folder / save.__name__).write_bytes(save({"S": [["v"], *([v] for v in floats)]}))
+        parts.append(path)
+    for precision in ("f4", "f8"):
+        frame = pd.DataFrame({"v": floats.to_numpy().astype(precision)})
+        frame.to_stata(path := folder / f"{precision}.dta", write_index=False)
+        parts.append(path)
+    for write in (pyreadstat.write_sav, pyreadstat.write_xport):
+        write(frame, path := folder / write.__name__)
+        parts.append(path)
+    with closing(sqlite3.connect(path := folder / "v.sqlite")) as database:
+        frame.to_sql("t", database, index=False)
         parts.append(path)
     np.save(path := folder / "v.npy", floats.to_numpy().astype([("v", ">f4")]))
     singles = stored[1].to_numpy()

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from plait.errors import DataError
 from plait.readers import FileSource, read_table
-from plait.readers.formats import text
-from plait.readers.formats.records import Dialect, find_records
+from plait.readers.formats import segments, text
+from plait.readers.formats.records import Dialect
 from plait.spec.part import Part
 
 CLEAN = 'city,age,weight\nZürich,41,70.5\n"Bern, BE",,1234.25\nGenève,7,-0.5\n'
@@ -139,7 +139,7 @@ def test_a_doubt_names_the_option_that_settles_it(read, content, message, option
         ('a,b\n1,"x\n2,"y"\n3,z\n', "line 2: a quote"),
         ('a,b\n"x\ny",1\nz,2\n\nw,oops\n', "line 6, column 'b'"),
         (gzip.compress(CLEAN.encode())[:-12], "damaged or cut short"),
-        (b"PK\x03\x04rest", "spreadsheet"),
+        (b"PK\x03\x04rest", "not a readable xlsx"),
         (bytes(range(256)) * 4, "not a text file"),
         (gzip.compress(b"a,b\n" + b"x" * (6 << 20)), "line 2: longer than the limit"),
         (",".join(f"c{n}" for n in range(20_001)), "the limit is 20,000"),
@@ -160,20 +160,23 @@ CELLS = st.text(alphabet='ab,;"\n é', max_size=4).map(lambda cell: f"<{cell}>")
     quoting=st.sampled_from([csv.QUOTE_ALL, csv.QUOTE_MINIMAL]),
     padding=st.sampled_from(["", " "]),
 )
-def test_rows_and_their_lines_are_found_across_blocks(rows, quoting, padding):
+def test_rows_and_their_lines_are_found_across_blocks(tmp_path_factory, rows, quoting, padding):
     file, lines = io.StringIO(), []
     for row in rows:
         if row:
             lines.append(file.getvalue().count("\n") + 1)
         file.write(padding)
         csv.writer(file, quoting=quoting, lineterminator="\n").writerow(row)
+    (path := tmp_path_factory.getbasetemp() / "blocks.csv").write_text(file.getvalue())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(text, "_BLOCK_BYTES", 7)
-        records = find_records(file.getvalue().encode(), Dialect(","), range(3, 4), 1, "here")
-    pieces = [records.cut(range(at, at + 1)).data.decode() for at in range(len(lines))]
+        patch.setattr(segments, "_KEPT_BYTES", 0)
+        indexed = segments.TextRows(text.TextFile(path, None, "here"), Dialect(","), range(3, 4))
+        list(indexed.scan(range(1 << 20), 1))
+        pieces = [next(indexed.row_texts(range(at, at + 1)))[0] for at in range(indexed.count)]
     found = [tuple(*csv.reader([piece], skipinitialspace=True)) for piece in pieces]
     assert found == [row for row in rows if row]
-    assert records.lines.tolist() == lines
+    assert [indexed.line(at) for at in range(indexed.count)] == lines
 
 
 def test_one_late_cell_settles_the_decimal_mark_of_a_long_file(read):

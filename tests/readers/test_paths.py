@@ -117,6 +117,6 @@ def test_the_fingerprint_is_the_one_that_stored_jobs_hold(tmp_path):
 
 def test_a_file_that_does_not_fit_in_memory_is_named_with_the_remedy(tmp_path, monkeypatch):
     (tmp_path / "t.csv").write_text("n\n1\n")
-    monkeypatch.setattr(text, "_BLOCK_BYTES", 1 << 60)
+    monkeypatch.setattr(text, "_HEAD_BYTES", 1 << 60)
     with pytest.raises(DataError, match=r"site 'a', t.csv: ran out of memory.*Parquet"):
         FileSource(tmp_path, Part(site="a", path="t.csv")).open()

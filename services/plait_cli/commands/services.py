@@ -188,6 +188,12 @@ def worker(
         ),
     ] = None,
     state: SiteState = None,
+    sources: Annotated[
+        Path | None,
+        flag(
+            "--sources", "The site's database queries.", metavar="FILE", exists=True, dir_okay=False
+        ),
+    ] = None,
     ready_file: Annotated[
         Path | None,
         flag(
@@ -215,6 +221,7 @@ def worker(
         key=key,
         state=state,
         route=route.value,  # type: ignore[arg-type]
+        sources=sources,
     )
     if ready_file is not None:
         ready_file.unlink(missing_ok=True)

@@ -20,6 +20,7 @@ from plait.federation.schema.columns import MADE_INTO
 from plait.policy import refuse
 from plait.readers import Source
 from plait.readers.names import fold
+from plait.spec.part import Part
 from plait_worker.approvals import Approvals
 from plait_worker.site_database import SiteDatabase
 from plait_worker.task.ledger import Ledger
@@ -155,7 +156,7 @@ class DifferenceCheck:
 
     def _has_near_copies(self, parts: list[RowSet]) -> bool:
         """Whether two parts with different paths hold nearly the same rows, and not just a few."""
-        paths = [about["part"]["path"] for about in self._siblings]
+        paths = [Part.model_validate(about["part"]).location for about in self._siblings]
         large = [
             (p, rows) for p, rows in zip(paths, parts, strict=True) if rows.size >= self._fewest
         ]

@@ -20,6 +20,8 @@ from plait.policy import OPEN, Policy
 from plait.readers import FileSource, Source, source_of_part
 from plait.readers.paths import is_out_of_memory, out_of_memory
 from plait.secure import load_key
+from plait.spec.part import Part, location_of
+from plait.spec.sources import load_queries
 from plait.task import Algorithm, run_task
 from plait_worker.messages import TaskSetup
 from plait_worker.site_database import SiteDatabase
@@ -83,7 +85,7 @@ def _compute(setup: TaskSetup, algorithms: Mapping[str, Algorithm], reporter: Re
     policy.check_algorithm(setup.site, algorithm.name, builtin=algorithm.builtin)
     check_assignment(setup)
     environment.limit_threads(work.threads, algorithm)
-    source = reporter.source = source_of_part(work.part, setup.data) if work.part else None
+    source = reporter.source = _source(setup, work.part) if work.part else None
     if source is not None:
         policy.check_files(setup.site, source.file_names())
     key = load_key(setup.key) if setup.key else None
@@ -130,6 +132,15 @@ def _compute(setup: TaskSetup, algorithms: Mapping[str, Algorithm], reporter: Re
         stored = None if result is None else in_background(partial(host.write_result, result))
     if stored is not None:
         stored.result()
+
+
+def _source(setup: TaskSetup, part: Part) -> Source:
+    """A query that the policy does not allow is left out, so that no message lists its name."""
+    queries = {}
+    if part.source and setup.sources:
+        queries = load_queries(setup.sources, f"the sources file of site {setup.site!r}")
+    allowed = {n: q for n, q in queries.items() if setup.policy.allows_file(location_of(None, n))}
+    return source_of_part(part, setup.data, allowed, setup.assignment.axis)
 
 
 def _table(setup: TaskSetup, terms: JobTerms, group: Group, source: Source) -> FederatedTable:

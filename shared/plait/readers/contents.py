@@ -1,6 +1,6 @@
 """One part's rows, from one file or many, as columns of a given type."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import polars as pl
@@ -15,7 +15,7 @@ from plait.readers.names import Names, fold
 from plait.readers.paths import share_range
 from plait.readers.types import cells, dates
 from plait.readers.types.cells import DEFAULT_MISSING, Cells, Kind
-from plait.readers.types.inference import INFINITE, CellCounts, Reading
+from plait.readers.types.inference import INFINITE, CellCounts, Reading, StoredAs
 from plait.spec.read import ReadOptions
 
 _BATCH_CELLS = 2 << 20
@@ -35,14 +35,14 @@ class Contents:
         self.has_forced_names = any(table.has_forced_names for table in tables)
         self.is_renamed = options.names is not None
         self.columns_read: dict[str, None] = {}
-        names = Names(table.names for table in tables)
+        names = Names([*table.names, *table.constants] for table in tables)
         self.names = names.union
         self._spellings = dict(zip(tables, names.spellings, strict=True))
         self.features = feature_range([t.features for t in tables if isinstance(t, SparseTable)])
         wanted = share_range(sum(len(table.rows) for table in tables), share, shares)
         self.rows = len(wanted)
         self._tables = _keep_rows(tables, wanted)
-        self._parsed: dict[tuple[Table, str], Cells] = {}
+        self._parsed: dict[tuple[Table, str], tuple[Cells, StoredAs]] = {}
 
         missing = options.missing if isinstance(options.missing, dict) else {"*": options.missing}
         common = missing.get("*")
@@ -67,7 +67,9 @@ class Contents:
     def is_numeric(self, name: str) -> bool:
         """Whether the file formats alone show that a column holds numbers."""
         return self._declared.get(name, "number") == "number" and all(
-            name in self._spellings[table] and table.is_numeric(self._spellings[table][name])
+            (own := self._spellings[table].get(name)) is not None
+            and own not in table.constants
+            and table.is_numeric(own)
             for table in self._tables
         )
 
@@ -76,8 +78,8 @@ class Contents:
         result: dict[str, list[CellCounts]] = {name: [] for name in names}
         for batch in self.batches(names):
             for table in self._tables:
-                for name, (parsed, is_text) in zip(batch, self._parse(table, batch), strict=True):
-                    result[name].append(self._count_cells(table, name, parsed, is_text))
+                for name, (parsed, stored_as) in zip(batch, self._parse(table, batch), strict=True):
+                    result[name].append(self._count_cells(table, name, parsed, stored_as))
         return result
 
     def holds_dates(self, name: str) -> bool:
@@ -136,13 +138,27 @@ class Contents:
         self.columns_read.update(dict.fromkeys(names))
         return [spelling.get(name, name) for name in names]
 
+    def _read(self, table: Table, names: Sequence[str]) -> list[pl.Series]:
+        """Columns of one file, or of the names of its folders."""
+        own = self._names_in_file(table, names)
+        stored = [name for name in own if name not in table.constants]
+        columns = iter(table.read(stored) if stored else [])
+        return [
+            pl.repeat(table.constants[name], len(table.rows), dtype=pl.String, eager=True)
+            if name in table.constants
+            else next(columns)
+            for name in own
+        ]
+
     def _markers(self, name: str) -> frozenset[str]:
         return self._missing.get(name, self._common_markers)
 
     def _date_format(self, name: str) -> str | None:
         return self._date_formats.get(name) or self._date_formats.get("*")
 
-    def _count_cells(self, table: Table, name: str, parsed: Cells, is_text: bool) -> CellCounts:
+    def _count_cells(
+        self, table: Table, name: str, parsed: Cells, stored_as: StoredAs
+    ) -> CellCounts:
         counts = np.bincount(parsed.kinds, minlength=len(Kind)).tolist()
         counts[Kind.MISSING] = 0
         first = [
@@ -153,29 +169,46 @@ class Contents:
             counts=counts,
             first=first,
             declared=self._declared.get(name),
-            stored_as="text" if is_text else "number" if table.is_typed else None,
+            stored_as=stored_as,
             has_date_format=self._date_format(name) is not None,
             min_digits=parsed.min_digits,
             has_point_zero=parsed.has_point_zero,
         )
 
-    def _parse(self, table: Table, names: Sequence[str]) -> list[tuple[Cells, bool]]:
-        """Each column's cells, and whether a typed format stores them as text."""
+    def _parse(self, table: Table, names: Sequence[str]) -> list[tuple[Cells, StoredAs]]:
+        """Each column's cells, and the type that the format gives them, if it gives one."""
         found = {name: self._parsed[table, name] for name in names if (table, name) in self._parsed}
         new = [name for name in dict.fromkeys(names) if name not in found]
-        columns = dict(
-            zip(new, table.read(self._names_in_file(table, new)) if new else [], strict=True)
-        )
-        text = {name: column for name, column in columns.items() if column.dtype == pl.String}
-        if text:
-            markers = [self._markers(name) for name in text]
-            parsed = cells.parse_text(list(text.values()), markers, table.notation)
-            found.update(zip(text, parsed, strict=True))
-        for name in columns.keys() - text.keys():
-            found[name] = cells.parse_typed(columns[name], self._markers(name))
+        own = dict(zip(new, self._names_in_file(table, new), strict=True))
+        stored = [name for name in new if own[name] not in table.constants]
+        if constant := [name for name in new if own[name] in table.constants]:
+            found |= self._parse_batches(table, constant, [self._read(table, constant)])
+        if stored:
+            batches = table.read_batches([own[name] for name in stored])
+            found |= self._parse_batches(table, stored, batches)
         if not table.is_typed:
             self._parsed.update({(table, name): found[name] for name in new})
-        return [(found[name], table.is_typed and name in text) for name in names]
+        return [found[name] for name in names]
+
+    def _parse_batches(
+        self, table: Table, names: Sequence[str], batches: Iterable[list[pl.Series]]
+    ) -> dict[str, tuple[Cells, StoredAs]]:
+        """Only one batch of text is in memory at a time."""
+        builders = {name: cells.CellsBuilder(len(table.rows)) for name in names}
+        stored_as: dict[str, StoredAs] = dict.fromkeys(names, "number")
+        for batch in batches:
+            columns = dict(zip(names, batch, strict=True))
+            text = {name: column for name, column in columns.items() if column.dtype == pl.String}
+            markers = [self._markers(name) for name in text]
+            parsed = cells.parse_text([*text.values()], markers, table.notation) if text else []
+            for name, piece in zip(text, parsed, strict=True):
+                builders[name].add(piece)
+                own = self._spellings[table].get(name, name)
+                is_text = own not in table.constants and table.stores_text(own)
+                stored_as[name] = "text" if is_text else None
+            for name in columns.keys() - text.keys():
+                builders[name].add(cells.parse_typed(columns[name], self._markers(name)))
+        return {name: (builders[name].cells, stored_as[name]) for name in names}
 
     def _numbers(
         self, table: Table, names: Sequence[str], exact: Collection[str] = ()
@@ -185,9 +218,7 @@ class Contents:
                 cells.parse_text([column], [self._markers(name)], table.notation)[0].values
                 if column.dtype == pl.String
                 else cells.typed_numbers(column, self._markers(name), name in exact)
-                for name, column in zip(
-                    names, table.read(self._names_in_file(table, names)), strict=True
-                )
+                for name, column in zip(names, self._read(table, names), strict=True)
             ]
         else:
             self._names_in_file(table, names)
@@ -201,7 +232,7 @@ class Contents:
     def _text(self, columns: Mapping[str, tuple[str, Reading]]) -> dict[str, pl.Series]:
         pieces = {label: [pl.Series(dtype=pl.String)] for label in columns}
         for table in self._tables if columns else []:
-            stored = table.read(self._names_in_file(table, [name for name, _ in columns.values()]))
+            stored = self._read(table, [name for name, _ in columns.values()])
             for (label, (name, reading)), column in zip(columns.items(), stored, strict=True):
                 notation = table.notation if reading.form == "numbers" else None
                 levels = cells.as_text(column, self._markers(name), notation)
@@ -215,7 +246,7 @@ class Contents:
         warnings = self.date_warnings.setdefault(name, set())
         format = self._date_format(name)
         if isinstance(table, FrameTable):
-            dtype = table.dtypes[self._spellings[table][name]]
+            dtype = table.dtypes.get(self._spellings[table][name], pl.String())
             format = None if dtype.is_temporal() else format
             if getattr(dtype, "time_zone", None) not in (None, "UTC"):
                 warnings.add(dates.ZONE_WARNING)

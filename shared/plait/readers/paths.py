@@ -17,6 +17,8 @@ from plait.readers.limits import MAX_FILES
 from plait.spec.part import Part
 
 _NOT_DATA = {".crc", ".html", ".json", ".log", ".md", ".names", ".pdf", ".yaml", ".yml"}
+_SQLITE_JOURNALS = ("-wal", "-journal")
+_SAS_CATALOG = ".sas7bcat"
 
 
 class DataFile:
@@ -65,7 +67,10 @@ class DataFile:
                 status = os.fstat(file.fileno())
         except FileNotFoundError:
             raise data_changed(self.where) from None
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        # SQLite sets a journal's owner as it reads, which changes the journal's `st_ctime`.
+        others = [companion.stat() for companion in companions(self.path)]
+        stamps = [number for other in others for number in (other.st_size, other.st_mtime_ns)]
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, *stamps
 
     def _hash(self) -> str:
         # Two writes within one tick of the file system's clock get the same time, so wait it out.
@@ -73,8 +78,22 @@ class DataFile:
         tick = 0.02 if changed % 10**9 else 2.0
         if 0 <= (age := time.time() - changed / 1e9) < tick:
             time.sleep(tick - age)
-        with self.path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        digests = []
+        for path in (self.path, *companions(self.path)):
+            with path.open("rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+        return " ".join(digests)
+
+
+def companions(path: Path) -> list[Path]:
+    """The files beside one that hold some of its data: SQLite's journal, or SAS's value labels."""
+    if path.suffix.lower() == ".sas7bdat":
+        beside = [path.with_suffix(_SAS_CATALOG), path.with_name(f"formats{_SAS_CATALOG}")]
+    else:
+        beside = [path.with_name(path.name + ending) for ending in _SQLITE_JOURNALS]
+    # Unlike pathlib, os.path accepts a name that is too long. A link may leave the data folder.
+    found = (other for other in beside if os.path.isfile(other) and not other.is_symlink())  # noqa: PTH113
+    return [other for other in found if other.stat().st_size][:1]
 
 
 def data_changed(where: str) -> DataChanged:
@@ -178,4 +197,7 @@ def _is_hidden(name: str) -> bool:
 
 def _is_data(path: Path) -> bool:
     is_note = path.suffix.lower() in _NOT_DATA or path.stem.lower() in ("readme", "license")
-    return not (is_note or _is_hidden(path.name))
+    is_companion = (
+        path.suffix.endswith((*_SQLITE_JOURNALS, "-shm", _SAS_CATALOG)) and path.is_file()
+    )
+    return not (is_note or is_companion or _is_hidden(path.name))

@@ -130,11 +130,6 @@ class MemorySource(Source):
         return FrameTable(table.lazy(), names, self.where, "memory")
 
 
-def source_of_part(part: Part, data_folder: Path) -> Source:
-    """The source that a worker reads for a part, given its site's settings."""
-    return FileSource(data_folder, part)
-
-
 def as_source(
     rows: Any, read: ReadOptions | Mapping[str, Any] | None = None, site: str = ""
 ) -> Source:

@@ -25,7 +25,7 @@ class PartSpec(PartHarmonising):
     """A site's file, folder, glob or database source, to be cut into `shares` parts."""
 
     site: Name
-    path: str | SkipJsonSchema[None] = Field(default=None, min_length=1, max_length=4096)
+    path: Annotated[str, Field(min_length=1, max_length=4096)] | SkipJsonSchema[None] = None
     source: Name | None = Field(
         default=None, description="In place of `path`, a name from the site's `--sources` file."
     )

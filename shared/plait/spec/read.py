@@ -8,7 +8,9 @@ from pydantic import ConfigDict, Field, field_validator
 
 from plait.spec.strict import StrictModel, suggest
 
-Format = Literal["csv", "parquet", "npy", "libsvm", "edges"]
+Format = Literal[
+    "csv", "parquet", "npy", "libsvm", "edges", "excel", "stata", "spss", "sas", "sqlite", "jsonl"
+]
 ColumnType = Literal["number", "boolean", "text", "date"]
 
 _TYPE_SPELLINGS = {

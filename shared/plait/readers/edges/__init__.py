@@ -15,7 +15,7 @@ from plait.errors import DataError
 from plait.policy import Policy
 from plait.readers.edges.text import EdgeText, check_edges, find_columns
 from plait.readers.formats import TEXT, find_format
-from plait.readers.formats.text import read_text
+from plait.readers.formats.text import TextFile
 from plait.readers.single import read_table
 from plait.readers.source import FileSource, Source
 
@@ -69,7 +69,7 @@ def _frames(source: Source, policy: Policy, weighted: bool) -> Iterator[pl.DataF
     for file in source.files:
         source.files_read.append(file.name)
         with file.reading():
-            data, _ = read_text(file.path, part.read.encoding, file.where)
+            data = TextFile(file.path, part.read.encoding, file.where).read()
             text = EdgeText(data, part.read, file.where)
         policy.check_columns(source.site, text.columns(weighted))
         yield from text.frames(part.share, part.shares, weighted)

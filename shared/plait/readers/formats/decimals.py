@@ -7,13 +7,13 @@ its shares come to the same answer.
 """
 
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import polars as pl
 
-from plait.readers.formats.records import Records
-from plait.readers.formats.text import blocks
+from plait.readers.formats.segments import TextRows
 from plait.readers.types.cells import Notation
 
 _OTHER = {".": ",", ",": "."}
@@ -54,19 +54,31 @@ class _Column:
 
 
 def detect_notation(
-    records: Records, separator: str, positions: Mapping[str, int]
+    rows: TextRows, separator: str, positions: Mapping[str, int]
 ) -> tuple[Notation, list[str]]:
     """How the columns at `positions` write numbers, and which of them hold lists of codes."""
     undecided = Notation(None, point_may_group=separator == ";")
 
-    def uses(mark: str) -> bool:
-        return _holds(records, f"{_PROOF[mark]}|{_THREE_DIGITS[mark]}")
+    def holds(number: str) -> bool:
+        return any(_holds(*text, number) for text in rows.texts(only_quoted=separator == ","))
 
-    if (separator == "," and b'"' not in records.data) or not uses(","):
-        return Notation(".") if separator == "," or _holds(records, _PROOF["."]) else undecided, []
+    def uses(mark: str) -> bool:
+        return holds(f"{_PROOF[mark]}|{_THREE_DIGITS[mark]}")
+
+    if not uses(","):
+        return Notation(".") if separator == "," or holds(_PROOF["."]) else undecided, []
     if separator != "," and not uses("."):
-        return Notation(",") if _holds(records, _PROOF[","]) else undecided, []
-    return _choose_mark(_numeric_columns(records, positions), separator, undecided)
+        return Notation(",") if holds(_PROOF[","]) else undecided, []
+    batches = rows.columns([*positions.values()], range(rows.count))
+    columns = _numeric_columns(dict(zip(positions, batch, strict=True)) for batch in batches)
+    return _choose_mark(columns, separator, undecided)
+
+
+def notation_of_columns(columns: Mapping[str, pl.Series]) -> tuple[Notation, list[str]]:
+    """The same for the text cells of a format that has no separator."""
+    sign_of_comma = r",[0-9]|\.[0-9]{3}\."
+    with_commas = any(column.str.contains(sign_of_comma).any() for column in columns.values())
+    return _choose_mark(_numeric_columns([columns]) if with_commas else [], "", Notation(None))
 
 
 def _choose_mark(
@@ -94,24 +106,34 @@ def _choose_mark(
     return Notation(mark), lists
 
 
-def _numeric_columns(records: Records, positions: Mapping[str, int]) -> list[_Column]:
-    columns = []
-    for name, column in zip(positions, records.columns([*positions.values()]), strict=True):
-        cells = column.drop_nulls().unique().str.strip_chars()
-        numbers = cells.filter(cells.str.contains(r"^[-+]?[.,]?[0-9][-+0-9.,eE]*$"))
-        if 2 * len(numbers) >= (cells != "").sum() - 1:  # One spelling may stand for missing.
-            columns.append(_Column(name, numbers))
-    return columns
+def _numeric_columns(batches: Iterable[Mapping[str, pl.Series]]) -> list[_Column]:
+    examples: dict[str, pl.Series] = {}
+    margins = Counter[str]()
+    for batch in batches:
+        for name, column in batch.items():
+            cells = column.drop_nulls().unique().str.strip_chars()
+            numbers = cells.filter(cells.str.contains(r"^[-+]?[.,]?[0-9][-+0-9.,eE]*$"))
+            # One spelling may stand for missing.
+            margins[name] += 2 * len(numbers) - int((cells != "").sum()) + 1
+            if name in examples:
+                numbers = _one_of_each_shape(pl.concat([examples[name], numbers]))
+            examples[name] = numbers
+    return [_Column(name, cells) for name, cells in examples.items() if margins[name] >= 0]
 
 
-def _holds(records: Records, number: str) -> bool:
+def _one_of_each_shape(numbers: pl.Series) -> pl.Series:
+    """Beyond short lists of codes, only the count of digits and the leading zeros matter here."""
+    shapes = numbers.str.replace_all(r"\B[0-9]|[1-9]", "1")
+    is_list = numbers.str.contains(r"^[0-9]{1,2}(,[0-9]{1,2})+$")
+    return numbers.filter(shapes.is_first_distinct() | is_list).unique()
+
+
+def _holds(data: bytes, separator: str, number: str) -> bool:
     """Whether some cell is such a number. This searches the text, which is quicker than parsing."""
-    edge = rf"[\x{ord(records.separator):02x}\n]"
+    edge = rf"[\x{ord(separator):02x}\n]"
     pattern = rf'({edge}|\A)[ "]*[-+]?({number})[ "]*{edge}'
-    if records.separator == ",":  # Every cell that matters here is then in quotes.
+    if separator == ",":  # Every cell that matters here is then in quotes.
         pattern = rf'" *[-+]?({number}) *"'
-    if len(records.data) < 1 << 16:  # Polars is slower to start than Python, and then far faster.
-        return re.search(pattern.encode(), records.data) is not None
-    pattern = pattern.replace(r"\d", "[0-9]")
-    texts = (pl.Series([block.decode()]) for _, block in blocks(records.data))
-    return any(text.str.contains(pattern)[0] for text in texts)
+    if len(data) < 1 << 16:  # Polars is slower to start than Python, and then far faster.
+        return re.search(pattern.encode(), data) is not None
+    return bool(pl.Series([data.decode()]).str.contains(pattern.replace(r"\d", "[0-9]"))[0])

@@ -9,9 +9,10 @@ from itertools import dropwhile, islice, pairwise
 
 from plait.errors import DataError
 from plait.readers.formats.records import Dialect
+from plait.readers.formats.table import name_columns
 from plait.readers.formats.text import offset_of_line
 from plait.readers.limits import MAX_LINE_BYTES
-from plait.readers.names import fold
+from plait.readers.names import fold, numbered
 from plait.readers.types.cells import DEFAULT_MISSING, Kind, Notation, classify
 from plait.spec.read import ReadOptions
 
@@ -20,6 +21,7 @@ _SAMPLE_ROWS = 60
 _SAMPLE_COLUMNS = 100
 _SEPARATORS = "\t;|,"  # A tie goes to the earlier, since commas may be decimal marks.
 _NUMBERS = {Kind.INTEGER, Kind.FRACTION, Kind.AMBIGUOUS, Kind.BOOLEAN}
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe|gesamt|totale|totaal", re.IGNORECASE)
 _YEARS = frozenset(range(1900, 2100))
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
@@ -50,8 +52,10 @@ class _Row:
         return [cell for cell in self.cells if cell]
 
 
-def detect_layout(data: bytes, options: ReadOptions, where: str) -> TextLayout | None:
-    """The layout of a file, or None if it holds no table at all."""
+def detect_layout(
+    data: bytes, options: ReadOptions, where: str, unit: str = "line"
+) -> TextLayout | None:
+    """The layout of a file, or None if it holds no table at all. Messages count in `unit`s."""
     skipped, separator = options.skip_rows or 0, options.separator
     lines = _first_lines(data, skipped)
     if lines and (hint := re.fullmatch(r'"?sep=([ -~\t])"?\s*', lines[0])):
@@ -67,10 +71,10 @@ def detect_layout(data: bytes, options: ReadOptions, where: str) -> TextLayout |
     else:
         count = _count_titles(rows, options) if options.skip_rows is None else 0
         titles, rows, first = rows[:count], rows[count:], rows[count]
-        place = f"{where}, line {skipped + first.start + 1}"
+        place = f"{where}, {unit} {skipped + first.start + 1}"
         if _may_be_data(titles, rows, options):
             raise DataError(
-                f"{place}: this line has more cells than those above it, which may be titles or "
+                f"{place}: this {unit} has more cells than those above it, which may be titles or "
                 f"rows; set `skip_rows: {skipped + first.start}` to leave them out, or else mend "
                 "the file or set `separator`"
             )
@@ -78,6 +82,23 @@ def detect_layout(data: bytes, options: ReadOptions, where: str) -> TextLayout |
     header = [first.cells[0].removeprefix("# "), *first.cells[1:]] if has_header else None
     data_start = skipped + (first.stop if has_header else first.start)
     return TextLayout(dialect, skipped + first.start, data_start, header, len(first.cells))
+
+
+def name_header(layout: TextLayout, given: list[str] | None, where: str) -> dict[str, int]:
+    """Each column's position by its name, which is from the header unless names are `given`."""
+    found = layout.header or numbered(layout.width)
+    if given and layout.header:
+        # A header with the same names says where each column is, whatever the order of `names`.
+        spelling = {fold(name): name for name in given}
+        if sorted(fold(name) for name in found if name) == sorted(spelling):
+            found, given = [spelling.get(fold(name), "") for name in found], None
+    return name_columns(found, given, where)
+
+
+def is_totals(cells: list[str]) -> bool:
+    """Whether a row's filled cells are a word such as `Total`, and then numbers."""
+    are_numbers = len(cells) > 1 and not any(cell[0].isalpha() for cell in cells[1:])
+    return are_numbers and _TOTAL.fullmatch(cells[0]) is not None
 
 
 def _first_lines(data: bytes, skipped: int) -> list[str]:

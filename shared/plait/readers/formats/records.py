@@ -18,7 +18,6 @@ import polars as pl
 from numpy.typing import NDArray
 
 from plait.errors import DataError
-from plait.readers.formats.text import blocks
 
 _QUOTE, _NEWLINE = ord('"'), ord("\n")
 
@@ -40,94 +39,96 @@ class Dialect:
         return csv.reader(lines, **style, skipinitialspace=True, strict=strict)
 
 
+class OpenQuoteError(DataError):
+    """A quote is not closed, or not within the text that has been read so far."""
+
+
 @dataclass(frozen=True)
 class Records:
-    """Regular text. Row i is `data[offsets[i]:offsets[i + 1]]`, and began on line `lines[i]`."""
+    """Regular text. Row i is `data[offsets[i]:offsets[i + 1]]`, and began on line `lines[i]`.
+
+    `next_line` is the line after the text that the rows were found in.
+    """
 
     data: bytes
     separator: str
     offsets: NDArray[np.int64]
     lines: NDArray[np.int64]
-    width: int
-
-    def columns(self, positions: Sequence[int]) -> list[pl.Series]:
-        """The cells of some columns, as text."""
-        # A header keeps Polars from mistaking the rows' first bytes for a compressed file's.
-        top = self.separator.join(f'"{at}"' for at in range(self.width))
-        frame = pl.read_csv(
-            top.encode() + b"\n" + self.data,
-            separator=self.separator,
-            columns=sorted(set(positions)),
-            infer_schema=False,
-        )
-        return [frame[str(position)] for position in positions]
+    next_line: int
 
     def cells(self, row: int) -> list[str]:
         """The cells of one row."""
         text = self.data[self.offsets[row] : self.offsets[row + 1]].decode()
         return next(Dialect(self.separator).split([text]))
 
-    def cut(self, rows: range) -> "Records":
-        """Some consecutive rows."""
-        offsets = self.offsets[rows.start : rows.stop + 1]
-        data = self.data[offsets[0] : offsets[-1]]
-        lines = self.lines[rows.start : rows.stop]
-        return Records(data, self.separator, offsets - offsets[0], lines, self.width)
+
+def parse_columns(
+    texts: Sequence[bytes], separator: str, width: int, positions: Sequence[int]
+) -> list[pl.Series]:
+    """The cells of some columns of regular text, as strings."""
+    # A header keeps Polars from mistaking the rows' first bytes for a compressed file's.
+    top = separator.join(f'"{at}"' for at in range(width))
+    frame = pl.read_csv(
+        b"".join([top.encode(), b"\n", *texts]),
+        separator=separator,
+        columns=sorted(set(positions)),
+        infer_schema=False,
+    )
+    return [frame[str(position)] for position in positions]
 
 
 def find_records(data: bytes, dialect: Dialect, widths: range, line: int, where: str) -> Records:
     """The non-blank rows of text that starts on `line`. Each must have one of `widths`."""
     is_standard = dialect.separator != " " and dialect.quote == '"'
-    found = _index(data, dialect.separator, widths[-1], line) if is_standard else None
+    found = _index(data, dialect.separator, widths[-1], line) if is_standard and data else None
     return found or _rewrite(data, dialect, widths, line, where)
 
 
 def _index(data: bytes, separator: str, width: int, line: int) -> Records | None:
     """The records of text that is regular already, or None if it is not."""
-    filler = b" \t" + (b'"' + separator.encode() if width > 1 else b"")
-    kept: list[bytes | memoryview] = []
-    sizes, lines = [np.zeros(1, np.int64)], [np.zeros(0, np.int64)]
-    pending, has_blanks = b"", False
-    for start, block in blocks(data):
-        stop = start + len(block)
-        block = pending + block
-        if block.count(b'"') % 2:  # A quoted cell goes on in the next block, or is never closed.
-            if pending and len(block) > 16 * len(block[len(pending) :]):
-                return None
-            pending = block
-            continue
-        pending = b""
-        text = np.frombuffer(block, np.uint8)
-        is_separator, breaks = text == ord(separator), np.flatnonzero(text == _NEWLINE)
-        last_lines = np.arange(len(breaks))
-        if b'"' in block:
-            is_quote = text == _QUOTE
-            quotes = np.flatnonzero(is_quote)
-            beside = np.concatenate([text[quotes[::2] - 1], text[quotes[1::2] + 1]])
-            if not np.isin(beside, (ord(separator), _NEWLINE, _QUOTE)).all():
-                return None
-            is_outside = ~np.bitwise_xor.accumulate(is_quote)
-            is_separator &= is_outside
-            last_lines = last_lines[is_outside[breaks]]
-        stops = breaks[last_lines] + 1
-        size = np.diff(stops, prepend=0)
-        first_lines = np.concatenate([[0], last_lines[:-1] + 1])
-        bare = np.flatnonzero(np.frombuffer(block.translate(None, filler), np.uint8) == _NEWLINE)
-        is_row = np.diff(bare[last_lines], prepend=-1) > 1
-        counts = np.add.reduceat(is_separator, stops - size, dtype=np.int32)
-        if (counts[is_row] != width - 1).any():
+    text = np.frombuffer(data, np.uint8)
+    is_separator, breaks = text == ord(separator), np.flatnonzero(text == _NEWLINE)
+    last_lines = np.arange(len(breaks))
+    if b'"' in data:
+        is_quote = text == _QUOTE
+        quotes = np.flatnonzero(is_quote)
+        beside = np.concatenate([text[quotes[::2] - 1], text[quotes[1::2] + 1]])
+        if len(quotes) % 2 or not np.isin(beside, (ord(separator), _NEWLINE, _QUOTE)).all():
             return None
-        has_blanks |= not is_row.all()
-        whole = memoryview(data)[stop - len(block) : stop]
-        kept.append(whole if is_row.all() else text[np.repeat(is_row, size)].tobytes())
-        sizes.append(size[is_row])
-        lines.append(line + first_lines[is_row])
-        line += len(breaks)
-    if pending:
+        is_outside = ~np.bitwise_xor.accumulate(is_quote)
+        is_separator &= is_outside
+        last_lines = last_lines[is_outside[breaks]]
+    ends = breaks[last_lines]
+    size = np.diff(ends, prepend=-1)
+    filler = b" \t" + (b'"' + separator.encode() if width > 1 else b"")
+    is_filler = np.zeros(256, bool)
+    is_filler[[*filler, _NEWLINE]] = True
+    starts = ends + 1 - size
+    # A few bytes of each row nearly always show that it is not blank.
+    probes = np.clip([starts, starts + 1, starts + size // 2, ends - 2, ends - 1], starts, ends)
+    is_row = ~is_filler[text[probes]].all(axis=0)
+    if not is_row.all():
+        bare = np.flatnonzero(np.frombuffer(data.translate(None, filler), np.uint8) == _NEWLINE)
+        is_row = np.diff(bare[last_lines], prepend=-1) > 1
+    if (np.diff(_count_before(is_separator, ends), prepend=0)[is_row] != width - 1).any():
         return None
-    regular = b"".join(kept) if has_blanks else data
-    offsets = np.concatenate(sizes).cumsum()
-    return Records(regular, separator, offsets, np.concatenate(lines), width)
+    regular = data if is_row.all() else text[np.repeat(is_row, size)].tobytes()
+    offsets = np.concatenate([[0], size[is_row].cumsum()])
+    lines = line + np.concatenate([[0], last_lines[:-1] + 1])[is_row]
+    return Records(regular, separator, offsets, lines, line + len(breaks))
+
+
+def _count_before(flags: NDArray[np.bool_], positions: NDArray[np.intp]) -> NDArray[np.int64]:
+    """How many flags are set before each position. They are counted 64 at a time."""
+    words = np.zeros(len(flags) // 64 + 1, "<u8")
+    packed = np.packbits(flags, bitorder="little")
+    words.view(np.uint8)[: len(packed)] = packed
+    through_word = np.bitwise_count(words).cumsum(dtype=np.int64)
+    word, bit = np.divmod(positions, 64)
+    counts: NDArray[np.int64] = through_word[word] - np.bitwise_count(
+        words[word] >> bit.astype("<u8")
+    )
+    return counts
 
 
 def _rewrite(data: bytes, dialect: Dialect, widths: range, line: int, where: str) -> Records:
@@ -154,9 +155,9 @@ def _rewrite(data: bytes, dialect: Dialect, widths: range, line: int, where: str
                 lines.append(line)
             line += len(own_lines)
     except csv.Error:
-        raise DataError(
+        raise OpenQuoteError(
             f"{where}, line {line}: a quote is opened and not closed; "
             "mend the line, or set `quote: none` if quotes are part of the text"
         ) from None
     offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
-    return Records(b"".join(rows), ",", offsets, np.array(lines, np.int64), width)
+    return Records(b"".join(rows), ",", offsets, np.array(lines, np.int64), line)

@@ -2,17 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import polars as pl
 
 from plait.errors import DataError
 from plait.readers.limits import MAX_COLUMNS
-from plait.readers.names import tidy
+from plait.readers.names import fold, tidy
 from plait.readers.types.cells import Notation
 from plait.spec.read import ColumnType
+from plait.spec.strict import listed
 
 
 class Table(ABC):
@@ -27,10 +28,18 @@ class Table(ABC):
         self.where, self.names, self.rows, self.detected = where, names, range(rows), detected
         self.types: dict[str, ColumnType] = {}
         """The types that the file itself shows. The option `types` overrides them."""
+        self.constants: dict[str, str | None] = {}
+        """Further columns, which the names of the file's folders give."""
+        self.reading: Callable[[], AbstractContextManager[None]] = nullcontext
+        """Wraps a later read of the file, and raises `DataChanged` if the file has changed."""
 
     @abstractmethod
     def read(self, names: Sequence[str]) -> list[pl.Series]:
         """The cells of some columns, as the file holds them."""
+
+    def read_batches(self, names: Sequence[str]) -> Iterator[list[pl.Series]]:
+        """The same, for one run of rows after another."""
+        yield self.read(names)
 
     def row_texts(self) -> Iterator[pl.Series]:
         """Each row as one text, in batches. Read options must change it as little as possible."""
@@ -44,6 +53,10 @@ class Table(ABC):
         """Whether the format alone shows that a column holds numbers."""
         return False
 
+    def stores_text(self, name: str) -> bool:
+        """Whether the format says that a column's strings are text, even if they are digits."""
+        return self.is_typed
+
     def narrow(self, rows: range) -> None:
         """Keep only these rows. It is called once at most."""
         self.rows = rows
@@ -51,6 +64,23 @@ class Table(ABC):
     def place(self, position: int) -> str:
         """Where a row is, for a message."""
         return f"{self.where}, row {self.rows[position] + 1}"
+
+
+def join_cells(columns: Iterable[pl.Series], rows: int) -> pl.Series:
+    """Each row as one text, with whole numbers written as a text file has them."""
+    texts = pl.repeat("", rows, dtype=pl.String, eager=True)
+    for column in columns:
+        cells = column.cast(pl.String).fill_null("")
+        texts = texts + " " + (cells.str.strip_suffix(".0") if column.dtype.is_float() else cells)
+    return texts
+
+
+def choose_name(what: str, wanted: str, names: Sequence[str], where: str) -> str:
+    """The sheet or table that an option names, whatever its letter case and padding."""
+    matches = [wanted] if wanted in names else [n for n in names if fold(n) == fold(wanted)]
+    if len(matches) != 1:
+        raise DataError(f"{where}: no {what} {wanted!r}; known: {listed(names) or 'none'}")
+    return matches[0]
 
 
 def name_columns(found: Sequence[str], given: list[str] | None, where: str) -> dict[str, int]:

@@ -22,7 +22,7 @@ _PLACEHOLDER = re.compile(
     r"[\W\d_]+|#.*|n\.?[ad]\.?|miss(ing)?|unk(nown)?|not \w+|[<>≤≥~]=?\s*[\d.,]+", re.IGNORECASE
 )
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
-_DECIMAL_OR_THOUSANDS = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
+DECIMAL_OR_THOUSANDS = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
 _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{groups} '\u2019]\d{{3}})+([{mark}]\d*)?", re.ASCII)
     for mark, groups in ((".", ","), (",", "."))
@@ -77,6 +77,27 @@ class Cells:
     has_point_zero: bool = False
 
 
+class CellsBuilder:
+    """Joins the batches of a column of so many rows, without holding them twice."""
+
+    def __init__(self, rows: int) -> None:
+        self._rows, self._filled = rows, 0
+        self.cells = Cells(np.empty(0, np.uint8), np.empty(0))
+
+    def add(self, batch: Cells) -> None:
+        if len(batch.kinds) == self._rows:
+            self.cells = batch
+            return
+        if not self._filled:
+            self.cells = Cells(np.empty(self._rows, np.uint8), np.empty(self._rows))
+        whole, rows = self.cells, slice(self._filled, self._filled + len(batch.kinds))
+        whole.kinds[rows], whole.values[rows], self._filled = batch.kinds, batch.values, rows.stop
+        pairs = zip(whole.min_digits, batch.min_digits, strict=True)
+        plain, padded = (min(filter(None, pair), default=0) for pair in pairs)
+        has_point_zero = whole.has_point_zero or batch.has_point_zero
+        self.cells = Cells(whole.kinds, whole.values, (plain, padded), has_point_zero)
+
+
 def classify(cell: str, notation: Notation) -> tuple[Kind, float]:
     """The kind and value of one cell, whose surrounding spaces have been removed."""
     if not cell.isascii():
@@ -97,7 +118,7 @@ def classify(cell: str, notation: Notation) -> tuple[Kind, float]:
     if cell[0].isalpha():
         return (Kind.PLACEHOLDER if _PLACEHOLDER.fullmatch(cell) else Kind.WORD), math.nan
     is_mark_unknown = notation.decimal is None and ("," in cell or notation.point_may_group)
-    if is_mark_unknown and re.fullmatch(_DECIMAL_OR_THOUSANDS, cell):
+    if is_mark_unknown and re.fullmatch(DECIMAL_OR_THOUSANDS, cell):
         return Kind.AMBIGUOUS, math.nan
     if notation.comma_may_list and re.fullmatch(r"[-+]?\d+,\d+", cell):
         return Kind.AMBIGUOUS, math.nan
@@ -180,7 +201,7 @@ def _plain_numbers(cells: pl.Series, notation: Notation) -> NDArray[np.float64]:
             cell.str.replace(",", ".", literal=True)
         )
     elif notation.decimal is None and notation.point_may_group:
-        plain = pl.when(~cell.str.contains(f"^{_DECIMAL_OR_THOUSANDS}$")).then(cell)
+        plain = pl.when(~cell.str.contains(f"^{DECIMAL_OR_THOUSANDS}$")).then(cell)
     values = cells.to_frame("cell").select(plain.cast(pl.Float64, strict=False))
     return values.to_series().to_numpy(writable=True)
 

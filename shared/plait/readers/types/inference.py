@@ -25,6 +25,8 @@ _MIN_CELLS_TO_INFER_TYPE = 10
 _NUMBERS_PER_STRAY_ZERO = 20
 _INTEGER_WIDTHS = range(1, 17)
 
+StoredAs = Literal["number", "text"] | None
+
 _T = TypeVar("_T")
 _Verb = Literal["any", "sum", "reveal"]
 _Asking = Generator[tuple[_Verb, list[Any]], list[Any], _T]
@@ -49,7 +51,7 @@ class CellCounts:
     counts: Sequence[int]
     first: Sequence[str | None]
     declared: ColumnType | None
-    stored_as: Literal["number", "text"] | None
+    stored_as: StoredAs
     has_date_format: bool
     min_digits: tuple[int, int]
     has_point_zero: bool
