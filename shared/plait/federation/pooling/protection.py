@@ -13,6 +13,7 @@ from typing import Any
 from plait.errors import InputError
 from plait.policy import OPEN, Policy
 from plait.readers import FileSource, Source
+from plait.readers.database import DatabaseSource
 from plait.spec.part import Sums
 
 Members = Sequence[tuple[str, Mapping[str, Any]]]
@@ -24,12 +25,13 @@ _LIMITS = {"min_rows", "min_level_count", "min_sites", "max_levels", "row_level"
 def about(policy: Policy, source: Source | None) -> dict[str, Any]:
     """What a rank tells the others before any work."""
     names = source.file_names() if source else []
+    part = source.part if isinstance(source, FileSource | DatabaseSource) else None
     return {
         "is_open": policy == OPEN,
         "allows_pooling": policy.counts == "pooled" or policy == OPEN,
         "require_secure": policy.require_secure,
         "limits": policy.model_dump(include=_LIMITS),
-        "part": source.part.model_dump(mode="json") if isinstance(source, FileSource) else None,
+        "part": part and part.model_dump(mode="json"),
         "files": [sha256(ascii(name).encode()).digest()[:8] for name in names],
     }
 
@@ -101,13 +103,22 @@ def _counts_add_up(members: Members) -> bool:
         by_site[site].append(told)
     for parts in by_site.values():
         has_people = len(parts) > 1 and any(told["limits"]["unit"] for told in parts)
-        if has_people or parts_overlap(parts):
+        if has_people or parts_overlap(parts) or _has_query_among_parts(parts):
             return False
     return True
 
 
+def _has_query_among_parts(parts: Sequence[Mapping[str, Any]]) -> bool:
+    """A source's name does not show which rows it gives, so another part may have them too."""
+    places = {(part["path"], part["source"]) for told in parts if (part := told["part"])}
+    return len(places) > 1 and any(source for _, source in places)
+
+
 def parts_overlap(parts: Sequence[Mapping[str, Any]]) -> bool:
-    """Whether two of a site's ranks read one file, other than as different shares of one part."""
+    """Whether two of a site's ranks read one file or source, other than as shares of one part.
+
+    Two sheets or tables of one file count, since one has several spellings, and may have views.
+    """
     readers: dict[bytes, list[Mapping[str, Any]]] = defaultdict(list)
     for told in parts:
         for file in told["files"]:
