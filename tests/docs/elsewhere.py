@@ -44,6 +44,9 @@ ELSEWHERE = {
     "docs/pytorch.md": {
         "pip install": "would change the environment; tests/torch/test_example.py runs the job",
     },
+    "docs/results.md": {
+        "plait <- function": "needs R; tests/plait_coordinator/test_results.py runs it",
+    },
     "docs/your-own-algorithm.md": {
         "from typing": _QUOTED,
         "import numpy": _QUOTED,

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from base64 import b64decode
 from pathlib import Path
 
 import pytest
@@ -191,3 +192,17 @@ def test_a_datasets_page_sets_the_sites_side_by_side_and_shows_its_cohort(page, 
     expect(page.get_by_role("row").filter(has_text="adults")).to_contain_text(str(flow["kept"]))
     keep(page, "side-by-side")
     cluster.client.delete_dataset("unlike")
+
+
+def test_a_jobs_figure_is_shown_as_an_image_of_its_artifact(page, cluster, study, tmp_path):
+    dataset = study["dataset"] | {"cohort": [{"name": MARKUP, "where": "x > -1"}]}
+    job = cluster.client.submit(study | {"dataset": dataset})
+    job.result()
+    page.goto(f"{cluster.url}/#/jobs/{job.id}")
+    image = page.get_by_role("img", name="flow.svg")
+    expect(image).to_be_visible()
+    assert image.evaluate("image => image.decode().then(() => image.naturalWidth)") > 300
+    shown = b64decode(image.get_attribute("src").removeprefix("data:image/svg+xml;base64,"))
+    assert shown == job.download("flow.svg", tmp_path).read_bytes()
+    expect(page.locator("main img")).to_have_count(1)
+    keep(page, "figure")

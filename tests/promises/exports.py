@@ -25,6 +25,7 @@ MODULES = [
     "plait.errors",
     "plait.federation",
     "plait.fields",
+    "plait.figures",
     "plait.formula",
     "plait.parameters",
     "plait.policy",

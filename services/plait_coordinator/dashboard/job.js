@@ -3,6 +3,7 @@
 import { call, download, get, getUpTo, list } from "./api.js";
 import { curve, forest, rectangles, timeline } from "./charts.js";
 import { badge, facts, html, json, link, notice, section, table } from "./dom.js";
+import { figures } from "./figures.js";
 import { bytes, clock, date, number, runTime } from "./format.js";
 import { cohort, sideBySide } from "./harmonising.js";
 
@@ -16,7 +17,7 @@ function heading(job, route) {
 }
 
 function overview(job) {
-  const figures = facts({
+  const summary = facts({
     Job: job.id,
     Algorithm: job.algorithm,
     Submitted: date(job.created_at),
@@ -29,7 +30,7 @@ function overview(job) {
     Resumes: job.resumed_from && link("jobs", job.resumed_from),
   });
   const { error } = job;
-  return section(null, figures,
+  return section(null, summary,
     error && notice("failed", error.rank != null && `Rank ${error.rank} at ${error.site}: `, error.message, error.traceback && html("pre", {}, error.traceback)),
     job.waiting_for.map((awaited) => notice("queued", `Waiting: ${awaited.reason}`)),
     job.warnings.map((warning) => notice("warning", warning)),
@@ -71,7 +72,7 @@ function partitions(matrix) {
 
 export function jobPage(id) {
   const route = `jobs/${encodeURIComponent(id)}`;
-  const [events, logs] = [[], []];
+  const [events, logs, fetched] = [[], [], new Map()];
   return async (stopRefreshing) => {
     const job = await get(route);
     const [manifest, curves, artifacts, matrices, result] = await Promise.all([
@@ -84,11 +85,13 @@ export function jobPage(id) {
       list(`${route}/logs`, logs),
     ]);
     logs.splice(0, logs.length - LOG_LINES);
+    const pictures = await figures(route, artifacts, fetched);
     if (job.ended_at) stopRefreshing();
     return [
       heading(job, route),
       overview(job),
       result !== false && outcome(result),
+      pictures,
       job.algorithm === "inspect" && result?.comparison && sideBySide(result.comparison),
       cohort(result?.flow),
       curves.length > 0 && section("Metrics", html("div", { class: "curves" }, curves.map(curve))),

@@ -1,5 +1,6 @@
 """One job as the Python client sees it: its state, its outputs and its model."""
 
+import io
 import json
 import logging
 import math
@@ -7,11 +8,12 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from plait.api.connection import Connection
 from plait.api.errors import JobError, WaitTimeoutError
+from plait.api.notebook import figure_names, job_html
 from plait.api.schemas import (
     MAX_ROWS,
     Artifact,
@@ -26,6 +28,9 @@ from plait.api.schemas import (
 )
 from plait.errors import InputError
 from plait.spec.strict import validate
+
+if TYPE_CHECKING:
+    import polars as pl
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +51,23 @@ class JobHandle:
 
     def __repr__(self) -> str:
         return f"JobHandle({self.id!r})"
+
+    def _repr_html_(self) -> str:
+        """For a notebook: the job's state and, once it has succeeded, its figures and table."""
+        if (job := self.status()).state != "succeeded":
+            return job_html(job, None, {})
+        figures = {name: self._read(name) for name in figure_names(self.artifacts())}
+        return job_html(job, json.loads(self._result_of(job)), figures)
+
+    def _repr_svg_(self) -> str | None:
+        """For a notebook that shows no HTML: the first figure."""
+        names = figure_names(self.artifacts())
+        return self._read(names[0]).decode(errors="replace") if names else None
+
+    def _read(self, name: str) -> bytes:
+        route, sink = f"{self._route}/artifacts/{quote(name, safe='')}", io.BytesIO()
+        self._connection.download(route, sink)
+        return sink.getvalue()
 
     def status(self, wait: float = 0) -> Job:
         """The job's state. Waits up to `wait` seconds for it to end."""
@@ -87,6 +109,13 @@ class JobHandle:
     def result_bytes(self, timeout: float | None = None) -> bytes:
         """As `result`, but the exact bytes, whose SHA-256 is in the manifest."""
         return self._result_of(self.wait(timeout))
+
+    def table(self, name: str | None = None, timeout: float | None = None) -> "pl.DataFrame":
+        """As `result`, but the main table, or the one in the field `name`, as a Polars frame."""
+        from plait.api.tables import result_table  # Polars is slow to import.
+
+        result = self.result(timeout)
+        return result_table(self.status().algorithm, result, name)
 
     def _result_of(self, job: Job) -> bytes:
         if job.state != "succeeded":

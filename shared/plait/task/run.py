@@ -10,6 +10,7 @@ from plait.background import in_background
 from plait.collective import Group
 from plait.federation import FederatedTable
 from plait.federation.pooling.protection import about, choose_protection
+from plait.figures import flow_diagram
 from plait.policy import OPEN, Policy
 from plait.readers import Source
 from plait.secure import Member
@@ -62,6 +63,9 @@ def run_task(
     result = algorithm(task, parsed)
     if data is not None and (flow := data.flow()) and isinstance(result, Mapping | None):
         result = {**(result or {}), "flow": (result or {}).get("flow", flow)}
+        if group.rank == 0:
+            with task.artifact("flow.svg") as sink:
+                sink.write(flow_diagram(flow))
     document = results.encode(result) if group.rank == 0 else None
     stored = None
     if document is not None and algorithm.predict is not None:
