@@ -6,12 +6,15 @@ from typing import Any
 
 from plait_cli.terminal import number, plain, table
 
+Record = Mapping[str, Any]
+
 _DIGITS = 4
 _MOST_DECIMALS = 7
 _RATIOS = {
     ("binomial", "logit"): "Odds ratio",
     ("binomial", "log"): "Risk ratio",
     ("poisson", "log"): "Rate ratio",
+    ("negative_binomial", "log"): "Rate ratio",
 }
 
 
@@ -20,10 +23,22 @@ def regression(fit: Mapping[str, Any]) -> Iterator[str]:
     heading = [fit["formula"], f"{fit['family']} family, {fit['link']} link"]
     if "event" in fit:
         heading.append(f"Event: {fit['encoding']['label']['name']} = {number(fit['event'])}")
+    if "cluster" in fit:
+        heading.append(
+            f"Standard errors: {fit['se']}, {fit['clusters']} clusters of {fit['cluster']}"
+        )
+    elif fit.get("se", "model") != "model":
+        heading.append(f"Standard errors: {fit['se']}")
     yield "\n".join(map(plain, heading))
-    terms = fit["terms"]
-    letter = fit["test"]
-    tail = 100 * (1 - fit["conf_level"]) / 2
+    ratio = _RATIOS.get((fit["family"].removeprefix("quasi"), fit["link"]), "Ratio")
+    yield coefficients(fit["terms"], fit["test"], fit["conf_level"], ratio)
+    yield "\n".join(map(plain, _notes(fit)))
+    yield from tests_and_subgroups(fit, ratio)
+
+
+def coefficients(terms: Sequence[Record], letter: str, conf_level: float, ratio: str) -> str:
+    """The table of terms. `letter` names the test, and `ratio` the exponential of an estimate."""
+    tail = 100 * (1 - conf_level) / 2
     low, high = f"{tail:g}%", f"{100 - tail:g}%"
 
     def alike(headings: Mapping[str, str]) -> list[list[str]]:
@@ -38,12 +53,41 @@ def regression(fit: Mapping[str, Any]) -> Iterator[str]:
     ]
     if "ratio" in terms[0]:
         # The interval that gets reported is the ratio's.
-        ratio = _RATIOS.get((fit["family"], fit["link"]), "Ratio")
         columns += alike({"ratio": ratio, "ratio_low": low, "ratio_high": high})
     else:
         columns += alike({"conf_low": low, "conf_high": high})
-    yield table(zip(*columns, strict=True), "<" + ">" * len(columns))
-    yield "\n".join(map(plain, _notes(fit)))
+    return table(zip(*columns, strict=True), "<" + ">" * len(columns))
+
+
+def tests_and_subgroups(fit: Mapping[str, Any], ratio: str) -> Iterator[str]:
+    """The paragraphs that the params `tests` and `by` add."""
+    if fit.get("term_tests"):
+        kind = "Likelihood-ratio" if fit["tests"] == "lr" else "Wald"
+        yield f"{kind} tests\n{_tests(fit['term_tests'])}"
+    if "groups" not in fit:
+        return
+    for name, group in fit["groups"].items():
+        title = plain(f"{fit['by']} = {name}, rows: {group['n']}")
+        yield f"{title}\n{coefficients(group['terms'], fit['test'], fit['conf_level'], ratio)}"
+    tests = _tests([*fit["heterogeneity"], *fit["joint_heterogeneity"]])
+    yield f"{plain('Heterogeneity by ' + fit['by'])}\n{tests}"
+    if "random_effects" in fit:
+        summary = coefficients(fit["random_effects"], "z", fit["conf_level"], ratio)
+        yield f"Random-effects summary of the sites\n{summary}"
+
+
+def _tests(tests: Sequence[Record]) -> str:
+    rows = [["", "Chi-square", "df", "P"]]
+    rows += [
+        [test["term"], _statistic(test["statistic"]), test["df"], _p_value(test["p_value"])]
+        for test in tests
+    ]
+    if "i_squared" in tests[0]:
+        rows[0] += ["I-squared", "Tau-squared"]
+        for row, test in zip(rows[1:], tests, strict=True):
+            share, variance = test.get("i_squared"), test.get("tau_squared")
+            row += ["", ""] if share is None else [f"{share:.0%}", number(variance, _DIGITS)]
+    return table(rows, "<>>>>>")
 
 
 def _notes(fit: Mapping[str, Any]) -> Iterator[str]:
@@ -58,11 +102,12 @@ def _notes(fit: Mapping[str, Any]) -> Iterator[str]:
     )
     figures = [f"AIC: {number(fit['aic'])}"]
     if "r_squared" in fit:
-        spread = fit["dispersion"] and math.sqrt(fit["dispersion"])
+        error = fit["dispersion"] and math.sqrt(fit["dispersion"])
         figures.append(f"R-squared: {number(fit['r_squared'], _DIGITS)}")
-        figures.append(f"residual standard error: {number(spread, _DIGITS)}")
+        figures.append(f"residual standard error: {number(error, _DIGITS)}")
     else:
-        figures.append(f"dispersion: {number(fit['dispersion'], _DIGITS)}")
+        spread = "theta" if "theta" in fit else "dispersion"
+        figures.append(f"{spread}: {number(fit[spread], _DIGITS)}")
         figures.append(f"iterations: {fit['iterations']}")
     yield "; ".join(figures)
 

@@ -13,6 +13,7 @@ GUARDED_SITE = "west"
 FEATURES = [f"x{number}" for number in range(12)]
 FORMULA = f"y ~ {' + '.join(FEATURES)} + C(group)"
 MLP = {"label": "y", "features": FEATURES, "hidden": 16, "epochs": 2, "batch_size": 512}
+MANY_FITS = {"se": "HC3", "tests": "lr", "by": "group"}
 SGD = {"solver": "sgd", "scale": True, "max_iter": 300, "learning_rate": 0.01, "tol": 0}
 
 
@@ -56,6 +57,9 @@ JOBS |= {
     f"secure {name}": _secure(JOBS[name])
     for name in ("glm", "describe", "pca", "kmeans", "linear", "evaluate")
 }
+JOBS["secure glm of many fits"] = _secure(
+    _job("glm", "parquet", formula="y ~ x0 + rcs(x1, 3)", family="binomial", **MANY_FITS)
+)
 JOBS["secure glm by QR"] = _secure(_job("glm", "parquet", formula=f"{FORMULA} + I(2 * x0)"))
 
 

@@ -56,6 +56,20 @@ def test_a_logistic_model_shows_odds_ratios_with_their_intervals(printed):
     assert text.splitlines()[2] == "Event: sex = male"
 
 
+def test_robust_errors_term_tests_and_sites_are_shown(printed):
+    text = printed(glm, formula="body_mass_g ~ sex", se="HC3", tests="wald", by="site")
+    table = pd.concat(map(pd.read_csv, FILES))
+    pooled = smf.ols("body_mass_g ~ sex", table).fit(cov_type="HC3")
+    assert text.splitlines()[2] == "Standard errors: HC3"
+    tests = text.split("Wald tests\n")[1]
+    assert float(cells(tests, "sex")[0]) == pytest.approx(pooled.tvalues.iloc[1] ** 2, abs=0.01)
+    dream = smf.ols("body_mass_g ~ sex", pd.read_csv(FILES[1])).fit().params.iloc[1]
+    shown = cells(text.split("site = dream, rows: 123\n")[1], "sex=male")[0]
+    assert float(shown) == pytest.approx(dream, abs=0.01)
+    assert cells(text.split("Heterogeneity by site\n")[1], "sex=male")[1] == "2"
+    assert "Random-effects summary of the sites" in text
+
+
 def test_a_count_that_a_site_withholds_is_not_shown_as_zero(redis_url):
     result = plait.testing.run(glm, {"formula": "body_mass_g ~ 1"}, FILES, redis_url=redis_url)
     text = render("glm", result | {"filtered_by_site": {"a": None, "b": 4}})

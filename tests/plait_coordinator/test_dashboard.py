@@ -70,6 +70,19 @@ def test_a_regression_shows_its_forest_plot_and_gives_its_files(page, cluster, s
     keep(page, "regression")
 
 
+def test_a_regression_by_site_shows_its_tests_and_its_figure(page, cluster, study):
+    params = study["params"] | {"by": "site", "tests": "lr", "se": "HC1"}
+    job = cluster.client.submit(study | {"params": params})
+    result = job.result()
+    page.goto(f"{cluster.url}/#/jobs/{job.id}")
+    for title, field in [("Likelihood-ratio", "term_tests"), ("Heterogeneity", "heterogeneity")]:
+        table = page.locator(f"h3:has-text('{title}') + table")
+        expect(table).to_contain_text(f"{result[field][-1]['statistic']:.4g}")
+    expect(page.get_by_text("HC1", exact=True)).to_be_visible()
+    expect(page.locator("main img")).to_have_count(1)
+    keep(page, "subgroups")
+
+
 def test_a_job_that_waits_for_approval_says_so(page, cluster, study, tmp_path):
     (policy := tmp_path / "policy.yaml").write_text("approval: true")
     worker = cluster.add_worker("wary", policy=policy, state=tmp_path)

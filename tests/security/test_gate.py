@@ -22,7 +22,16 @@ LOGISTIC = {"formula": "y ~ x + z + ward", "family": "binomial", "where": "hiv !
 RUNS = {
     "inspect": [{}],
     "describe": [{"columns": ["x", "y", "ward", "hiv"], "by": by} for by in (None, "site", "hiv")],
-    "glm": [LOGISTIC, {"formula": "x ~ z + I(2 * z) + gappy", "offset": "y"}],
+    "glm": [
+        LOGISTIC,
+        {"formula": "x ~ z + I(2 * z) + gappy", "offset": "y"},
+        {
+            "formula": "y ~ ns(gappy, df=2)",
+            "family": "negative_binomial",
+            "cluster": "x",
+            "by": "ward",
+        },
+    ],
     "linalg": [
         {"op": "cov", "columns": NUMBERS},
         {"op": "mmchain", "columns": NUMBERS, "operand": [1, 0]},

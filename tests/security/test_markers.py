@@ -27,8 +27,17 @@ RUNS = {
     "inspect": ([{}], []),
     "describe": ([{}, {"by": "site"}, {"by": "ward", "categorical": ["x"]}, {"by": "name"}], []),
     "glm": (
-        [{"formula": "y ~ x + z", "family": "binomial"}, {"formula": "x ~ z"}],
-        [{"formula": "y ~ ward"}, {"formula": "y ~ C(x)"}, {"formula": "z ~ log(7 - x)"}],
+        [
+            {"formula": "y ~ x + z", "family": "binomial"},
+            {"formula": "x ~ z"},
+            {"formula": "y ~ ns(x, df=2)", "cluster": "name", "by": "site", "tests": "lr"},
+        ],
+        [
+            {"formula": "y ~ ward"},
+            {"formula": "y ~ C(x)"},
+            {"formula": "z ~ log(7 - x)"},
+            {"formula": "y ~ z", "by": "ward"},
+        ],
     ),
     "linalg": (
         [{"op": op, "columns": NUMBERS} for op in ("sum", "cov", "tsmm")]

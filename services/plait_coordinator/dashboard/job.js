@@ -6,6 +6,7 @@ import { badge, facts, html, json, link, notice, section, table } from "./dom.js
 import { figures } from "./figures.js";
 import { bytes, clock, date, number, runTime } from "./format.js";
 import { cohort, sideBySide } from "./harmonising.js";
+import { inference } from "./inference.js";
 
 const LOG_LINES = 500;
 const RESULT_BYTES = 8 << 20;
@@ -47,6 +48,7 @@ function outcome(result) {
   return section(isRegression ? result.formula : "Result",
     result.event != null && result.encoding?.label && facts({ Event: `${result.encoding.label.name} = ${result.event}` }),
     isRegression && forest(result),
+    isRegression && inference(result),
     Array.isArray(result.warnings) && result.warnings.map((warning) => notice("warning", warning)),
     facts(Object.fromEntries(numbers.slice(0, 100).map(([name, value]) => [name, number(value, 6)]))),
     json("The result document", result),

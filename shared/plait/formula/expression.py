@@ -263,7 +263,7 @@ def _read_call(tokens: Scanner, name: Lexeme) -> Expression:
 
 def _read_cut(tokens: Scanner, name: Lexeme, values: Expression) -> Expression:
     tokens.expect(",")
-    edges = _read_list(tokens)
+    edges = read_list(tokens)
     tokens.expect(")")
     numbers = [edge.value for edge in edges if type(edge.value) is float and isfinite(edge.value)]
     if len(numbers) < len(edges) or numbers != sorted(set(numbers)):
@@ -274,11 +274,11 @@ def _read_cut(tokens: Scanner, name: Lexeme, values: Expression) -> Expression:
 def _read_membership(tokens: Scanner, left: Expression, negated: bool) -> Expression:
     if negated:
         tokens.expect("in")
-    test = _call(tokens, "in", left, *_read_list(tokens))
+    test = _call(tokens, "in", left, *read_list(tokens))
     return _call(tokens, "not", test) if negated else test
 
 
-def _read_list(tokens: Scanner) -> list[Constant]:
+def read_list(tokens: Scanner) -> list[Constant]:
     tokens.accept("c")
     bracket = tokens.accept("[", "(")
     if not bracket:

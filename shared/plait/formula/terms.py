@@ -20,6 +20,7 @@ from plait.formula.expression import (
     read_expression,
     read_operand,
 )
+from plait.formula.splines import Spline, read_spline
 
 MAX_TERMS = 5_000
 _FACTOR_FUNCTIONS = ("C", "factor", "as.factor", "lump")
@@ -32,7 +33,8 @@ class Variable:
 
     Variables compare by `identity`, which uses the table's own names, so `Age` equals `age`. A
     factor's levels with fewer pooled rows than `lump_min` are merged. `is_derived` is set if it
-    uses a column that the dataset or a part derives or recodes.
+    uses a column that the dataset or a part derives or recodes. For a `spline`, the expression is
+    its first argument.
     """
 
     identity: Expression
@@ -43,6 +45,7 @@ class Variable:
     reference: float | str | bool | None = None
     lump_min: int = 0
     is_derived: bool = field(default=False, compare=False)
+    spline: Spline | None = None
 
     @property
     def is_computed(self) -> bool:
@@ -79,14 +82,14 @@ def parse_formula(
     return _Parser(source, columns, resolve).formula()
 
 
-def parse_lumped(source: str, resolve: Callable[[str], str] = str) -> Variable | None:
-    """The factor in an entry of a list of features, if that is a call such as `lump(x, min=10)`."""
-    if not source.lstrip().startswith("lump("):
+def parse_feature(source: str, resolve: Callable[[str], str] = str) -> Variable | None:
+    """An entry of a list of features, if it is a call of `lump`, `ns` or `rcs`."""
+    if not source.lstrip().startswith(("lump(", "ns(", "rcs(")):
         return None
     parser = _Parser(source, (), resolve)
-    factor = parser.factor()
+    variable = parser.factor() if parser.at_call("lump") else parser.spline()
     parser.tokens.expect("")
-    return factor
+    return variable
 
 
 def full_codings(formula: Formula, factors: Collection[Variable]) -> list[tuple[bool, ...]]:
@@ -237,6 +240,8 @@ class _Parser:
             return [(Variable.column(name),) for name in self.columns]
         if self.at_call(*_FACTOR_FUNCTIONS):
             return [(self.factor(),)]
+        if self.at_call("ns", "rcs"):
+            return [(self.spline(),)]
         if self.at_call("offset"):
             raise self.tokens.error("offset() can only be added, as a term by itself")
         variable = _variable(read_operand(self.tokens), self.tokens.since(first), self.resolve)
@@ -254,6 +259,15 @@ class _Parser:
         self.tokens.expect("(")
         first = self.tokens.peek()
         return _variable(read_expression(self.tokens), self.tokens.since(first), self.resolve)
+
+    def spline(self) -> Variable:
+        first = self.tokens.peek()
+        variable = self.argument()
+        if not any(names_in(variable.expression)):
+            raise self.tokens.error("a spline must name a column", first)
+        spline = read_spline(self.tokens, "ns" if first.text == "ns" else "rcs")
+        self.tokens.expect(")")
+        return replace(variable, label=self.tokens.since(first), spline=spline)
 
     def factor(self) -> Variable:
         """`C(x, ref=LEVEL)`, `lump(x, min=10, ref=LEVEL)`, or the second within the first."""

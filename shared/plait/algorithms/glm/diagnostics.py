@@ -8,25 +8,27 @@ from scipy.special import chdtrc
 from plait.algorithms.glm.fit import GlmFit, Likelihood
 from plait.algorithms.glm.params import GlmParams
 from plait.arrays import Floats, Mask
-from plait.federation import DesignMatrix
+from plait.federation import Encoding
 
 _ROUNDING = 4 * np.finfo(float).eps
 # Overdispersion is reported if it is both large and unlikely to be chance.
 _MAX_DISPERSION, _DISPERSION_P_VALUE = 1.5, 0.01
 
 
-def pool_flags(params: GlmParams, design: DesignMatrix, fit: GlmFit) -> Mask:
+def pool_flags(params: GlmParams, fit: GlmFit) -> Mask:
     """Collective. Whether any row has each of the four properties that `Diagnostics` warns of."""
-    assert design.label is not None
-    model, y, weights = fit.likelihood, design.label, fit.likelihood.weights
+    model, y, weights = fit.likelihood, fit.likelihood.y, fit.likelihood.weights
     is_binary = (y == 0) | (y == 1)
     counts, repeats = np.zeros((2, 1), bool)
     if params.family == "binomial":
         counts, repeats = ~is_binary & _is_fraction(y * weights), _is_fraction(weights)
-    elif params.family == "poisson":  # a rate may have any exposure as its weight
+    elif params.family in (
+        "poisson",
+        "negative_binomial",
+    ):  # a rate may have any exposure as its weight
         counts, repeats = _is_fraction(y), _is_fraction(weights) & _is_fraction(y * weights)
     is_bounded = params.family != "gaussian" and params.chosen_link in ("identity", "sqrt")
-    is_bounded |= (params.family, params.chosen_link) == ("binomial", "log")
+    is_bounded |= params.is_binomial and params.chosen_link == "log"
     at_boundary = is_bounded and _touches_boundary(model, fit.newton.beta)
     flags = np.array([not is_binary.all(), counts.any(), repeats.any(), at_boundary])
     return model.task.data.any(flags)
@@ -35,17 +37,17 @@ def pool_flags(params: GlmParams, design: DesignMatrix, fit: GlmFit) -> Mask:
 class Diagnostics:
     """Facts about the pooled rows and the fit. Every rank must create it, since it communicates."""
 
-    def __init__(self, params: GlmParams, design: DesignMatrix, fit: GlmFit, flags: Mask) -> None:
-        assert design.label is not None
-        self._family, self._design, self._fit = params.family, design, fit
-        model, y, weights = fit.likelihood, design.label, fit.likelihood.weights
+    def __init__(self, params: GlmParams, fit: GlmFit, flags: Mask) -> None:
+        self._params, self._fit, model = params, fit, fit.likelihood
+        y, weights = model.y + model.y_center, model.weights
         self.df = model.rows - int(fit.newton.kept.sum())
         self.null_deviance = model.null_deviance()
         self._is_count, self._fractional_counts, self._fractional_weights, self._at_boundary = flags
         # The sum of squared residuals that rounding the response can cause by itself.
         self._noise = 0.0
-        if model.family.has_dispersion:
-            size = model.task.data.sum(weights @ (y / model.family.spread(y, 1 - y)) ** 2)
+        if params.has_dispersion:
+            sizes = y if params.is_quasi else (y / model.family.spread(y, 1 - y)) ** 2
+            size = model.task.data.sum(weights @ sizes)
             self._noise = float(_ROUNDING**2 * size) if np.isfinite(size) else 0.0
 
     @property
@@ -54,7 +56,7 @@ class Diagnostics:
         fit = self._fit
         size = np.abs(fit.newton.beta[fit.newton.kept]) @ fit.factor.norms
         noise = self._noise + (2 * _ROUNDING * size) ** 2
-        return fit.likelihood.family.has_dispersion and bool(fit.pearson <= noise < np.inf)
+        return self._params.has_dispersion and bool(fit.pearson <= noise < np.inf)
 
     @property
     def r_squared(self) -> float:
@@ -62,18 +64,12 @@ class Diagnostics:
         is_constant = self.null_deviance <= self._noise
         return np.nan if is_constant else 1 - self._fit.newton.deviance / self.null_deviance
 
-    def warnings(self) -> Iterator[str]:
-        model, newton, design = self._fit.likelihood, self._fit.newton, self._design
-        step = newton.step.copy()
-        step[0] -= model.center @ step
-        yield from newton.warnings(design.names, step)
-        for v in design.encoding.variables:
-            if len(v.levels or ()) == 1:
-                yield f"{v.name!r} has only one level in the rows used, so nothing to contrast"
-        yield from design.warnings
+    def warnings(self, names: list[str]) -> Iterator[str]:
+        model = self._fit.likelihood
+        yield from self._fit.newton.warnings(names, self._fit.last_step())
         if self._at_boundary:
             yield "a fitted mean lies on the edge of its range, so the errors are unreliable"
-        if not model.family.has_dispersion:
+        if not self._params.has_dispersion:
             yield from self._about_counts()
         elif not self.df:
             yield "there are as many parameters as rows, so there are no standard errors"
@@ -83,17 +79,20 @@ class Diagnostics:
             yield "the response does not vary, to rounding, so there is no R-squared"
 
     def _about_counts(self) -> Iterator[str]:
-        """The standard errors of these families are right only if the data are true counts."""
-        model, family = self._fit.likelihood, self._family
+        """These families' own standard errors are right only if the data are true counts."""
+        model, family = self._fit.likelihood, self._params.family
+        if self._params.chosen_se != "model":
+            return
         if self._fractional_counts:
             yield f"some counts are not whole numbers, as a {family} model expects"
         if self._fractional_weights:
             yield (
                 f"some weights are not whole numbers: a {family} model counts a weight as that "
                 "many observations, so with sampling or inverse-probability weights the standard "
-                "errors, p-values and intervals are wrong"
+                "errors, p-values and intervals are wrong; set `se: HC1`"
             )
-        if not (self._is_count and self.df):  # a 0/1 response cannot show overdispersion
+        # A 0/1 response cannot show overdispersion.
+        if family == "negative_binomial" or not (self._is_count and self.df):
             return
         df = expected = float(self.df)
         if family == "poisson" and not self._fractional_counts:  # the weights repeat rows
@@ -104,8 +103,14 @@ class Diagnostics:
             yield (
                 f"overdispersion: the Pearson dispersion is {dispersion:.3g}, and a {family} model "
                 f"assumes 1, so the standard errors are about {np.sqrt(dispersion):.2g} times "
-                "too small; look for a missing term or offset, or widen the intervals by that much"
+                f"too small; look for a missing term or offset, or use the family quasi{family}"
             )
+
+
+def single_levels(encoding: Encoding) -> Iterator[str]:
+    for v in encoding.variables:
+        if len(v.levels or ()) == 1:
+            yield f"{v.name!r} has only one level in the rows used, so nothing to contrast"
 
 
 def _is_fraction(values: Floats) -> Mask:
@@ -115,7 +120,7 @@ def _is_fraction(values: Floats) -> Mask:
 
 def _touches_boundary(model: Likelihood, beta: Floats) -> bool:
     """Whether some fitted mean here has all but reached a limit of what the family allows."""
-    eta = model.x @ beta - model.center @ beta + model.offset
+    eta = model.linear_predictor(beta)
     margin = 1e-7 * np.abs(model.link.forward(model.mean_y))
     nudged = [model.family.spread(*model.link.inverse(eta + d)[:2]) for d in (-margin, margin)]
     return not (np.array(nudged) > 0).all()

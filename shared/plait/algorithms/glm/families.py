@@ -10,11 +10,13 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import gammaln, logit, ndtr, ndtri, xlogy
+from scipy.special import betaln, gammaln, logit, ndtr, ndtri, xlogy
 
 from plait.arrays import Floats
 
-FamilyName = Literal["gaussian", "binomial", "poisson", "gamma"]
+FamilyName = Literal[
+    "gaussian", "binomial", "poisson", "gamma", "quasibinomial", "quasipoisson", "negative_binomial"
+]
 LinkName = Literal["identity", "log", "logit", "probit", "cloglog", "inverse", "sqrt"]
 
 
@@ -83,11 +85,14 @@ LINKS: dict[LinkName, LinkFunction] = {
 
 
 class Family:
-    """The gaussian family, and the base class of the others. The first of `links` is canonical."""
+    """The gaussian family, and the base class of the others. The first link is the default."""
 
     links: tuple[LinkName, ...] = ("identity", "log", "inverse")
     has_dispersion = True
     support = "a number"
+
+    def is_canonical(self, link: LinkFunction) -> bool:
+        return link is LINKS[self.links[0]]
 
     def allows(self, y: Floats) -> NDArray[np.bool_]:
         return np.isfinite(y)
@@ -180,6 +185,31 @@ class Poisson(Family):
         return -deviance / 2
 
 
+class NegativeBinomial(Poisson):
+    """Counts with the variance mean + mean^2 / theta."""
+
+    def __init__(self, theta: float) -> None:
+        self.theta = theta
+
+    def is_canonical(self, link: LinkFunction) -> bool:
+        return False
+
+    def spread(self, mean: Floats, rest: Floats) -> Floats:
+        return np.asarray(np.sqrt(mean) * np.sqrt(1 + mean / self.theta))
+
+    def log_variance_slope(self, mean: Floats, rest: Floats) -> Floats:
+        return 1 / mean + 1 / (self.theta + mean)
+
+    def deviance(self, y: Floats, mean: Floats, rest: Floats) -> Floats:
+        pooled = (y + self.theta) * np.log1p((y - mean) / (mean + self.theta))
+        return 2 * (y * _log_ratio(np.where(y > 0, y, mean), mean) - pooled)
+
+    def constant(self, y: Floats, weights: Floats) -> float:
+        theta = self.theta
+        ways = -betaln(theta, y + 1) - np.log(theta + y)
+        return float(weights @ (ways - theta * np.log1p(y / theta) + xlogy(y, y / (theta + y))))
+
+
 class Gamma(Family):
     links = ("inverse", "log", "identity")
     support = "above zero"
@@ -214,9 +244,13 @@ def _log_ratio(y: Floats, mean: Floats) -> Floats:
     return np.where(excess > -0.5, np.log1p(excess), np.log(y / mean))
 
 
+# A quasi family has the estimates of its namesake. A negative binomial fit starts as a Poisson one.
 FAMILIES: dict[FamilyName, Family] = {
     "gaussian": Family(),
     "binomial": Binomial(),
     "poisson": Poisson(),
     "gamma": Gamma(),
+    "quasibinomial": Binomial(),
+    "quasipoisson": Poisson(),
+    "negative_binomial": Poisson(),
 }

@@ -3,10 +3,10 @@
 A pass sums the deviance, the score and the information. It takes the rows a strip at a time, so the
 only copy of the matrix is the strip in the CPU's cache. With an intercept, the other columns are
 centred on the way, which removes most ill-conditioning. Coefficients are then those of the centred
-columns until `GlmFit.coefficients` converts them.
+columns until `GlmFit.estimates` converts them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -21,8 +21,8 @@ from plait.algorithms.common.information import (
 )
 from plait.algorithms.common.newton import Derivatives, Newton
 from plait.algorithms.common.wald import covariance_from
-from plait.algorithms.glm.families import FAMILIES, LINKS, Family, LinkFunction
-from plait.arrays import Floats, strips, triangular
+from plait.algorithms.glm.families import FAMILIES, Family, LinkFunction
+from plait.arrays import Floats, Mask, strips, triangular
 from plait.errors import MismatchError
 
 T = TypeVar("T")
@@ -55,7 +55,7 @@ class Likelihood:
         self.mean_y, self.mean_offset = map(float, totals[2:4] / self.weight)
         self.center: Floats = totals[4:] / self.weight * self.has_intercept
         self.center[:1] = 0
-        self.is_canonical = self.link is LINKS[self.family.links[0]]
+        self.is_canonical = self.family.is_canonical(self.link)
         self.is_linear = self.is_canonical and self.family is FAMILIES["gaussian"]
         # A linear model's response is centred too, or one far from zero would round the residuals.
         self.y_center = self.mean_y if self.is_linear and self.has_intercept else 0.0
@@ -140,6 +140,19 @@ class Likelihood:
             pass
         return fit.newton.deviance if fit.newton.outcome == "converged" else np.nan
 
+    def weighted_rows(self, beta: Floats, kept: Mask) -> Iterator[tuple[Floats, Floats]]:
+        """Strips of the centred rows, times their working weights' roots, with their residuals.
+
+        The product of the two is each row's score.
+        """
+        for strip in strips(*self.x.shape):
+            x = self.x[strip] - self.center
+            root, residual, _, _ = self._rows(strip, x @ beta)
+            yield x[:, kept] * root[:, None], residual
+
+    def linear_predictor(self, beta: Floats) -> Floats:
+        return np.asarray(self.x @ beta - self.center @ beta + self.offset)
+
     def _rows(
         self, strip: slice, linear: Floats | None
     ) -> tuple[Floats, Floats, Floats, Floats | None]:
@@ -174,7 +187,11 @@ class GlmFit:
         mean_weight, family = likelihood.weight / likelihood.rows, likelihood.family
         self.newton = Newton(likelihood.start(), max_iter, mean_weight, family.has_dispersion)
         self.pearson, self._needs_qr, self._must_repeat = np.nan, False, False
-        self._do_ranks_agree = True
+        self._do_ranks_agree, self._is_warm = True, False
+
+    def start_at(self, beta: Floats, kept: Mask) -> None:
+        """Begin at the estimates of a like model, in place of a first guess."""
+        self.newton.beta, self.newton.kept, self._is_warm = beta, kept, True
 
     def _decisions(self) -> dict[str, Any]:
         return self.newton.state_dict() | {
@@ -216,7 +233,7 @@ class GlmFit:
             return conclude()
         use_qr = self._needs_qr or self._must_repeat
         suspect_step = newton.suspect_step if likelihood.link.has_asymptote else None
-        trial = newton.trial if newton.iterations else None
+        trial = newton.trial if newton.iterations or self._is_warm else None
         # If the Gram matrix turns out too inaccurate, the pass is repeated with QR.
         self._must_repeat = not self._update(
             *likelihood.evaluate(trial, use_qr, suspect_step), use_qr
@@ -225,25 +242,34 @@ class GlmFit:
 
     def _update(self, sums: Derivatives, information: Floats, pearson: float, use_qr: bool) -> bool:
         newton = self.newton
-        if use_qr and not newton.iterations:
+        if use_qr and not (newton.iterations or self._is_warm):
             newton.kept = independent_columns(information, self.likelihood.center)
         self.factor = factor = factorize(information, newton.kept, use_qr)
         if sums.is_finite and not (use_qr or factor.is_well_conditioned):
             return False
-        if not newton.iterations:
+        if not (newton.iterations or self._is_warm):
             newton.guess(sums, factor)
         elif not newton.update(sums, factor):
             return True
         self.pearson, self._needs_qr = pearson, not factor.is_well_conditioned
         return True
 
-    def coefficients(self, dispersion: float) -> tuple[Floats, Floats]:
-        """The estimates and covariance of the original, uncentred columns; NaN if aliased."""
+    def estimates(self) -> Floats:
+        """The coefficients of the original, uncentred columns; NaN if aliased."""
         likelihood, newton, center = self.likelihood, self.newton, self.likelihood.center
         # In a linear model the last step corrects rounding, and does not change the covariance.
         estimates = newton.beta + newton.step * likelihood.is_linear
         estimates[0] += likelihood.y_center - center @ estimates
-        root = self.factor.inverse.copy()
-        root[:1] -= center[newton.kept] @ root
-        covariance = dispersion * covariance_from(root, newton.kept)
-        return np.where(newton.kept, estimates, np.nan), covariance
+        return np.where(newton.kept, estimates, np.nan)
+
+    def covariance(self, root: Floats) -> Floats:
+        """That of the `estimates`, from a root of the centred columns' covariance."""
+        root = root.copy()
+        root[:1] -= self.likelihood.center[self.newton.kept] @ root
+        return covariance_from(root, self.newton.kept)
+
+    def last_step(self) -> Floats:
+        """In the original columns."""
+        step = self.newton.step.copy()
+        step[0] -= self.likelihood.center @ step
+        return step

@@ -14,6 +14,7 @@ from plait.arrays import Floats
 from plait.errors import DataError, InputError
 from plait.federation.design.encoding import Coded, Encoding, Level
 from plait.federation.design.factors import pool_factors
+from plait.federation.design.knots import agree_on_knots
 from plait.federation.design.request import MatrixRequest
 from plait.federation.design.rows import RowSelection
 from plait.federation.pooling.levels import level_name
@@ -34,6 +35,7 @@ def agree_on_encoding(selection: RowSelection, request: MatrixRequest) -> Encodi
             raise InputError(
                 f"a weight or an offset must be a number, and {variable.label!r} is text"
             )
+    knots = {v: agree_on_knots(selection, v) for v in predictors if v.spline}
     discrete = ("text", "boolean") if request.is_formula else ("text",)
     factors = [v for v in predictors if v.factor or kinds[v] in discrete]
     if response and (response.factor or kinds[response] == "text"):
@@ -42,7 +44,7 @@ def agree_on_encoding(selection: RowSelection, request: MatrixRequest) -> Encodi
     edges = {
         v: _edges(selection, v, bins[selection.resolve(v.label)], options.binning)
         for v in (predictors if bins else ())
-        if selection.resolve(v.label) in bins
+        if not v.spline and selection.resolve(v.label) in bins
     }
     counts, lumped = pool_factors(selection, factors, edges)
     impute = request.missing == "impute"
@@ -50,6 +52,8 @@ def agree_on_encoding(selection: RowSelection, request: MatrixRequest) -> Encodi
 
     def coded(variable: Variable, fill: bool = False) -> Coded:
         known: dict[str, Any] = {"name": variable.label, "source": variable.source}
+        if variable.spline:
+            known |= {"spline": variable.spline.kind, "knots": knots[variable]}
         if variable not in counts:
             return Coded(**known, fill=means[variable] if fill else None)
         pooled = counts[variable]

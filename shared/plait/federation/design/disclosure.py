@@ -13,11 +13,12 @@ import numpy as np
 import polars as pl
 
 from plait.arrays import Block, Floats, Mask, dense, is_sparse, strips, triangular
-from plait.federation.design.encoding import Encoding
+from plait.federation.design.encoding import Coded, Encoding
 from plait.federation.design.request import MatrixRequest
 from plait.federation.design.rows import RowSelection
 from plait.federation.pooling.gate import Gate
 from plait.federation.pooling.people import People
+from plait.formula.terms import Variable
 
 # Beyond this, some sum gives a row's value to within about 3%.
 MAX_LEVERAGE = 0.999
@@ -51,6 +52,7 @@ def check_cells(
     if gate.limits.min_level_count <= 1:
         return
     coded = dict(zip(request.predictors, encoding.variables, strict=True))
+    _check_knots(selection, coded)
     terms = list(request.formula.terms)
     if (response := request.formula.response) and encoding.label:
         coded[response] = encoding.label
@@ -89,6 +91,7 @@ def check_block(
     if gate.limits.min_level_count <= 1 or not (block.shape[0] or gate.is_pooled):
         return
     by_column = block.tocsc() if is_sparse(block) and encoding.terms else block
+    splines = {at for at, variable in enumerate(encoding.variables) if variable.spline}
     plain: list[int] = []
     products: list[Column] = []
     begin = int(encoding.intercept)
@@ -97,12 +100,12 @@ def check_block(
         if len(term) > 1:
             name = ":".join(encoding.variables[at].name for at, _ in term)
             products += [(name, partial(_column_of, by_column, column)) for column in columns]
-        elif not request.predictors[term[0][0]].is_computed:
+        elif not (request.predictors[term[0][0]].is_computed or term[0][0] in splines):
             plain += columns
     _check_exceptions(gate, products)
     # The plain columns of a list may be too many to factorise.
     every = list(range(int(encoding.intercept), begin))
-    if not (request.is_formula or any(variable.is_derived for variable in request.predictors)):
+    if not (request.is_formula or splines or any(v.is_derived for v in request.predictors)):
         every, plain = [], []
     elif not request.is_formula and len(plain) > _MAX_PLAIN_COLUMNS:
         every, plain = sorted({*every} - {*plain}), []
@@ -164,6 +167,24 @@ def leverages(
         _, sizes, axes = np.linalg.svd(r / norms, full_matrices=False)
         whitening = (axes / sizes[:, None] / norms)[sizes > _COLLINEAR].T
         return np.concatenate([[], *(np.sum((x @ whitening) ** 2, axis=1) for x in weighted())])
+
+
+def _check_knots(selection: RowSelection, variables: dict[Variable, Coded]) -> None:
+    """Refuse a spline whose columns can add up to one that is zero in all but a few rows.
+
+    Such a sum spans at least five knots, or three at either end.
+    """
+    gate, names, counts = selection.gate, [], []
+    for variable, coded in variables.items():
+        if coded.spline and variable in selection.values:
+            x = coded.encode(selection.values[variable])
+            edges = [-np.inf] * 2 + [*coded.knots] + [np.inf] * 2
+            for low, high in zip(edges, edges[4:], strict=False):
+                names.append(coded.name)
+                counts.append(gate.people.count((low < x) & (x < high)))
+    for name, count in zip(names, gate.judged(counts), strict=True):
+        if not gate.policy.allows_count(count):
+            gate.policy.refuse_singling_out(gate.site, name, pooled=gate.is_pooled)
 
 
 def _column_of(block: Block, column: int) -> Floats:

@@ -22,6 +22,7 @@ from plait.federation.harmonise.derivations import Derivations
 from plait.federation.pooling.levels import level_name
 from plait.formula.evaluate import Values, evaluate, is_missing, type_of, values_of
 from plait.formula.expression import SAVED, Expression, Name, names_in, parse_expression
+from plait.formula.splines import SplineKind, spline_columns
 from plait.readers import ColumnType, Source, as_source, read_sparse, read_table
 from plait.readers.names import Names
 from plait.readers.single import holds_dates
@@ -32,6 +33,7 @@ from plait.spec.strict import StrictModel
 
 Level = bool | float | str
 Unknown = Literal["error", "ignore"]
+Term = tuple[tuple[int, int], ...]
 OTHER = "other"
 
 
@@ -40,6 +42,7 @@ class Coded(StrictModel):
 
     A factor has `levels`, the reference first. With `edges`, a level is the number of a bin.
     `fill` stands in for a missing value. With `lumps`, a level that is not listed is `other`.
+    A `spline` has a column for each of its `knots` but one. They include the outer two.
     """
 
     name: str
@@ -48,6 +51,8 @@ class Coded(StrictModel):
     edges: tuple[float, ...] | None = None
     fill: Level | None = None
     lumps: bool = False
+    spline: SplineKind | None = None
+    knots: tuple[float, ...] = ()
 
     @property
     def expression(self) -> Expression:
@@ -110,7 +115,7 @@ class Encoding(StrictModel):
     sparse_columns: tuple[str, ...] = ()
     sparse_fill: tuple[float, ...] | None = None
     variables: tuple[Coded, ...] = ()
-    terms: tuple[tuple[tuple[int, int], ...], ...] = ()
+    terms: tuple[Term, ...] = ()
     center: tuple[float, ...] | None = None
     scale: tuple[float, ...] | None = None
     sparse: bool = False
@@ -189,17 +194,49 @@ class Encoding(StrictModel):
             gaps = np.isnan(plain.data)
             plain.data[gaps] = np.array(self.sparse_fill)[plain.indices[gaps]]
         levels = {at: len(v.levels) for at, v in enumerate(self.variables) if v.levels is not None}
-        terms = [()] * self.intercept + list(self.terms)
-        if plain is None:
+        terms: list[Term] = [*[()] * self.intercept, *self.terms]
+        if plain is not None:
+            return plain if self.sparse else plain.toarray(order="F")
+        if not any(variable.spline for variable in self.variables):
             return assemble_terms(terms, numbers, levels, rows, self.sparse)
-        return plain if self.sparse else plain.toarray(order="F")
+        split, order = self._split_splines(terms, numbers)
+        block = assemble_terms(split, numbers, levels, rows, self.sparse)
+        return block if (np.diff(order) > 0).all() else block[:, np.argsort(order)]
+
+    def _split_splines(
+        self, terms: list[Term], numbers: dict[int, Floats]
+    ) -> tuple[list[Term], list[int]]:
+        """Terms in which each column of a spline is a variable, which is added to `numbers`.
+
+        Also where each of their columns belongs among the `names`.
+        """
+        columns, end = {}, len(self.variables)
+        for at in list(numbers):
+            if kind := (variable := self.variables[at]).spline:
+                basis = spline_columns(kind, np.array(variable.knots), numbers.pop(at))
+                numbers.update(enumerate(basis, end))
+                columns[at], end = range(end, end + len(basis)), end + len(basis)
+        split: list[Term] = []
+        order: list[int] = []
+        for term in terms:
+            choices = [[(c, skipped) for c in columns.get(at, [at])] for at, skipped in term]
+            split += [choice[::-1] for choice in product(*reversed(choices))]
+            widths = [self._width(*use) for use in term]
+            places = len(order) + np.arange(prod(widths)).reshape(widths, order="F")
+            splines_last = sorted(range(len(term)), key=lambda axis: term[axis][0] in columns)
+            order += np.transpose(places, splines_last).ravel(order="F").tolist()
+        return split, order
 
     def _width(self, at: int, skipped: int) -> int:
-        levels = self.variables[at].levels
+        levels, knots = self.variables[at].levels, self.variables[at].knots
+        if knots:
+            return len(knots) - 1
         return 1 if levels is None else max(len(levels) - skipped, 0)
 
     def _spellings(self, at: int, skipped: int) -> list[str]:
         variable = self.variables[at]
+        if variable.knots:
+            return [f"{variable.name}{number}" for number in range(1, len(variable.knots))]
         if variable.levels is None:
             return [variable.name]
         return [f"{variable.name}={level}" for level in variable.level_names()[skipped:]]

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from plait.errors import InputError, UsageError
 from plait.federation.design.rows import Missing, RowSelection
 from plait.formula.expression import names_in
-from plait.formula.terms import Formula, Variable, parse_formula, parse_lumped
+from plait.formula.terms import Formula, Variable, parse_feature, parse_formula
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +95,8 @@ def column_or_expression(selection: RowSelection, text: str | None, what: str) -
 def _grouping(selection: RowSelection, text: str | None) -> Variable | None:
     if text is None:
         return None
-    lumped = None if text in selection.columns else parse_lumped(text, selection.resolve)
+    is_lumped = text.lstrip().startswith("lump(") and text not in selection.columns
+    lumped = parse_feature(text, selection.resolve) if is_lumped else None
     variable = lumped or column_or_expression(selection, text, "`by`")
     return variable and replace(variable, factor=True)
 
@@ -130,13 +131,13 @@ def parse_request(
             raise InputError("a matrix needs at least one column")
         factors = {selection.resolve(name) for name in (*options.categorical, *options.bins)}
         unknown = (name for name in names if "(" in name and name not in selection.columns)
-        lumped = {name: parse_lumped(name, selection.resolve) for name in unknown}
+        calls = {name: parse_feature(name, selection.resolve) for name in unknown}
         columns = selection.columns
         is_derived = columns.has_derived and any(map(columns.is_derived, names))
-        if columns.is_sparse and not (factors or lumped or is_derived):
+        if columns.is_sparse and not (factors or calls or is_derived):
             plain, names = names, []
         terms = [
-            (lumped.get(name) or Variable.column(name, selection.resolve(name) in factors),)
+            (calls.get(name) or Variable.column(name, selection.resolve(name) in factors),)
             for name in names
         ]
         formula = Formula(None, False, tuple(terms))
