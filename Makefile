@@ -7,7 +7,7 @@ TORCH_VERSION := 2.13
 # Tests spend part of their time waiting for other processes, so three of them keep two cores busy.
 WORKERS ?= 3
 PYTEST := .venv/bin/pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder --ignore tests/torch
-SERVERS := test-cluster test-valkey test-tls
+SERVERS := test-cluster test-valkey test-tls test-tunnel
 SIDE_BY_SIDE := --jobs 2 --output-sync --no-print-directory
 # A marker expression to which the slow, PyTorch and server tests are narrowed.
 ONLY :=
@@ -36,7 +36,7 @@ test-slow: setup setup-tools ## Run those that build images or start many server
 test-torch: setup-torch ## Run those that need PyTorch
 	.venv-torch/bin/pytest -m "$(ONLY)" tests/torch $(ARGS)
 
-test-servers: setup ## Run the collective and job tests on a Redis Cluster, PostgreSQL, Valkey and TLS
+test-servers: setup ## Run the collective and job tests on a Redis Cluster, PostgreSQL, Valkey, TLS and the tunnel
 	$(MAKE) $(SIDE_BY_SIDE) $(SERVERS)
 
 ON_SERVERS := tests/collective tests/plait_coordinator/test_jobs.py
@@ -44,7 +44,7 @@ test-cluster: setup
 	PLAIT_TEST_REDIS=cluster PLAIT_TEST_DATABASE=postgres .venv/bin/pytest -m "$(ONLY)" $(ON_SERVERS) \
 		tests/plait_coordinator/test_data.py tests/plait_coordinator/test_refusals.py $(ARGS)
 
-test-valkey test-tls: test-%: setup
+test-valkey test-tls test-tunnel: test-%: setup
 	PLAIT_TEST_REDIS=$* .venv/bin/pytest -m "$(ONLY)" $(ON_SERVERS) $(ARGS)
 
 ON_LOWEST := tests/api tests/readers/test_formats.py tests/readers/test_delimited.py \

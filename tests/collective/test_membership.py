@@ -165,7 +165,7 @@ def test_a_name_used_again_after_a_crash_reads_nothing_of_the_old_run(redis_url)
         assert (a.wait(), b.wait()) == (0, 0)
     left = keys_of(redis_url, name)
     assert left
-    for shard in find_shards(redis_url):
+    for shard in find_shards(getattr(redis_url, "redis_url", redis_url)):  # not by the tunnel
         own = shard.call(lambda client: list(client.scan_iter(f"plait:{name}:*")))
         assert all(shard.call(lambda client, key=key: client.ttl(key)) > 0 for key in own)
         shard.close()
