@@ -22,6 +22,6 @@ def smallest_safe_window(rounds, depth, lag):
 
 
 @pytest.mark.parametrize("depth", [2, 3])
-@pytest.mark.parametrize("lag", [0, 1, 2, 3])
+@pytest.mark.parametrize("lag", [0, 1, 2, 3, 9, 16])
 def test_the_window_is_the_smallest_that_trims_nothing_unread(depth, lag):
-    assert pipeline.window(depth, lag) == smallest_safe_window(30, depth, lag)
+    assert pipeline.window(depth, lag) == smallest_safe_window(60, depth, lag)

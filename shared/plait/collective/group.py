@@ -18,6 +18,7 @@ from plait.collective.exchange import NOTHING, Payload
 from plait.collective.introductions import introduce
 from plait.collective.masked import MaskedReduce
 from plait.collective.membership import Membership
+from plait.collective.pipeline import network_lag
 from plait.errors import InputError, MismatchError, UsageError
 from plait.secure.handshake import Handshake, Member, Participant
 from plait.transport.keys import Keys
@@ -116,6 +117,8 @@ class Group:
         self.members = [Participant(other.site, dict(other.about)) for other in introductions]
         if all(other.is_near for other in introductions):
             self._calls.pipeline.lag = 0
+        else:
+            self._calls.pipeline.lag = network_lag(self.size, membership.longest_round_trip)
         if membership.session is not None:
             self._masked = MaskedReduce(self._calls, membership.session)
         if any(other.wants_secure_mode for other in introductions):

@@ -119,6 +119,7 @@ class Membership:
             if not self._shard.is_far:
                 presence.subscribed.result()
             self._hello = rendezvous.hello_key(self._shard, keys, rank)
+            offer = offer | {"round_trip": self._shard.round_trip if self._shard.is_far else 0.0}
             try:
                 self._nonces, self.offers = rendezvous.meet(
                     self._shard, keys, rank, size, nonce, offer, timeout
@@ -132,6 +133,13 @@ class Membership:
             self.keys = replace(keys, run=rendezvous.run_id(self._nonces))
             self._writes = [self._overlap(self._create_status)]
             self._release = undo.pop_all()
+
+    @property
+    def longest_round_trip(self) -> float:
+        """In seconds, and the same on all ranks. It is 0 unless all gave theirs and one is far."""
+        times = [offer.get("round_trip") for offer in self.offers]
+        known = [each for each in times if isinstance(each, float)]
+        return max(known) if len(known) == len(times) else 0.0
 
     def _overlap(self, write: Callable[[], None]) -> Future[None]:
         """Start a write. Wait for it only if Redis is near."""

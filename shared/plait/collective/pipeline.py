@@ -28,6 +28,8 @@ Read = tuple[int, int | None, memoryview]
 EMPTY = memoryview(bytearray())
 _BATCH_CHUNKS = 16
 _ROUND_BYTES = 2 << 20
+# A long link gets enough chunks in flight to carry this speed, up to a limit on Redis's memory.
+_BYTES_PER_SECOND, _MAX_BYTES_IN_FLIGHT = 128 << 20, 16 << 20
 _MIN_CHUNK_BYTES, _MAX_CHUNK_BYTES = 32 << 10, 512 << 10
 # Redis rounds allocations up to a size class, so a chunk with its head stays under a power of two.
 _HEAD_ROOM_BYTES = 512
@@ -55,9 +57,10 @@ def longest_chunk(size: int, per_round: int) -> int:
     return chunk + _HEAD_ROOM_BYTES if size <= (chunk + _HEAD_ROOM_BYTES) * per_round else chunk
 
 
-def network_lag(ranks: int) -> int:
-    """The lag that keeps about `_ROUND_BYTES` in flight."""
-    return max(_ROUND_BYTES // (ranks * _MAX_CHUNK_BYTES), 1)
+def network_lag(ranks: int, round_trip: float = 0.0) -> int:
+    """The lag that keeps `_ROUND_BYTES` in flight, or more if a `round_trip` takes long."""
+    in_flight = min(max(_ROUND_BYTES, round_trip * _BYTES_PER_SECOND), _MAX_BYTES_IN_FLIGHT)
+    return int(in_flight) // min(ranks * _MAX_CHUNK_BYTES, _ROUND_BYTES)
 
 
 def steps(rounds: int, stages: Sequence[Stage], lag: int) -> Iterator[Step]:
@@ -108,8 +111,10 @@ class Pipeline:
 
     def finish(self) -> None:
         batch, self._batch = self._batch, []
+        # On a long link, waiting for the acks of the rounds in flight would leave it idle.
+        unacked = len(self.others) + self.size * self.lag * (self.lag > network_lag(self.size))
         while upcoming := self._request():
-            self._writer.wait_for_acks(self._writer.sent - len(self.others))
+            self._writer.wait_for_acks(self._writer.sent - unacked)
             self._run(batch)
             batch = upcoming
         self._run(batch)
