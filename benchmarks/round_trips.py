@@ -1,10 +1,11 @@
 """What far sites pay, counted in round trips of 150 ms between the sites and the hub.
 
 A figure is a time divided by that round trip, so it includes the time spent computing. The analyst
-is at the hub.
+is at the hub, whose coordinator serves TLS. Sites dial Redis directly, or take the tunnel.
 """
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -20,7 +21,8 @@ from benchmarks.latency import ROWS, write_study
 from benchmarks.processes import on_ranks
 from benchmarks.relay import DelayingRelay
 from plait.transport.server import LocalRedis
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, TunnelUrl
+from tests.support.servers import Certificates
 
 ROUND_TRIP = 0.15
 
@@ -34,25 +36,35 @@ def _all_reduce_seconds(rank: int, size: int, url: str) -> float:
         return (perf_counter() - began) / 20
 
 
-def _glm_seconds(redis: LocalRedis, far_redis: DelayingRelay) -> float:
-    public_url = far_redis.reroute(redis.url)
-    with (
-        TemporaryDirectory() as folder,
-        Cluster(folder, redis.url, lease=10, public_redis_url=public_url) as cluster,
-        DelayingRelay(httpx.URL(cluster.url).port, ROUND_TRIP) as far_hub,
-    ):
-        job = write_study(Path(folder))
-        for site in ROWS:
-            cluster.add_worker(site, wait=False, policy="guarded", url=far_hub.reroute(cluster.url))
-        cluster.wait_for_workers()
-        seconds = median(timed(cluster, job)[0] for _ in range(3))
-        assert {job.sums for job in cluster.client.jobs()} == {"secure"}
-        return seconds
+def _glm_seconds(cluster: Cluster, url: str, route: str) -> float:
+    job = write_study(cluster.folder)
+    for site in ROWS:
+        cluster.add_worker(site, wait=False, policy="guarded", url=url, route=route)
+    cluster.wait_for_workers()
+    seconds = median(timed(cluster, job)[0] for _ in range(3))
+    assert {job.sums for job in cluster.client.jobs()} == {"secure"}
+    return seconds
+
+
+def _figures(route: str) -> Iterator[Figure]:
+    with ExitStack() as stack:
+        redis = stack.enter_context(LocalRedis())
+        far_redis = stack.enter_context(DelayingRelay(redis.port, ROUND_TRIP)).reroute(redis.url)
+        tls = Certificates.make(folder := Path(stack.enter_context(TemporaryDirectory())))
+        settings = {"tls_cert": tls.cert, "tls_key": tls.key, "ca": tls.ca, "lease": 10}
+        hub = stack.enter_context(
+            Cluster(folder, redis.url, public_redis_url=far_redis, **settings)
+        )
+        relay = stack.enter_context(DelayingRelay(httpx.URL(hub.url).port, ROUND_TRIP))
+        far_hub = relay.reroute(hub.url)
+
+        url = far_redis if route == "direct" else TunnelUrl(hub, url=far_hub)
+        trips = max(on_ranks(4, _all_reduce_seconds, url)) / ROUND_TRIP
+        yield Figure(f"small all-reduce at 150 ms, {route}", trips, "round trips", at_most=1.2)
+        trips = _glm_seconds(hub, far_hub, route) / ROUND_TRIP
+        yield Figure(f"four-site secure glm at 150 ms, {route}", trips, "round trips", at_most=40)
 
 
 def figures() -> Iterator[Figure]:
-    with LocalRedis() as redis, DelayingRelay(redis.port, ROUND_TRIP) as relay:
-        seconds = max(on_ranks(4, _all_reduce_seconds, relay.reroute(redis.url)))
-        yield Figure("small all-reduce at 150 ms", seconds / ROUND_TRIP, "round trips", at_most=1.2)
-        trips = _glm_seconds(redis, relay) / ROUND_TRIP
-        yield Figure("four-site secure glm at 150 ms", trips, "round trips", at_most=40)
+    yield from _figures("direct")
+    yield from _figures("tunnel")

@@ -42,7 +42,8 @@ def listening(command, address, **options):
 
 def gateway(cluster, port):
     variables = environment(PLAIT_URL=cluster.url, PLAIT_REDIS_URL=cluster.redis_url)
-    return listening([*PLAIT, "gateway", "--port", str(port)], ("127.0.0.1", port), env=variables)
+    flags = ["--port", str(port), *(["--ca", cluster.ca] if cluster.ca else [])]
+    return listening([*PLAIT, "gateway", *flags], ("127.0.0.1", port), env=variables)
 
 
 def nginx(folder, address, upstream, certificates=None, location=LOCATION):

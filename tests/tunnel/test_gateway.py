@@ -3,10 +3,12 @@
 import json
 import os
 import signal
+import ssl
 import subprocess
 import threading
 from contextlib import closing, contextmanager
 
+import httpx
 import numpy as np
 import psutil
 import pytest
@@ -157,6 +159,37 @@ def test_a_revoked_token_loses_its_tunnel(hub):
         with pytest.raises(TransportError, match="cannot reach"):
             send(shard, "XREAD", "BLOCK", 0, "STREAMS", f"plait:k:{{{shard.tag}}}", 0)
         assert "cannot reach" in error_of(send, shard, "PING")
+
+
+@pytest.fixture(params=["embedded", "alone"])
+def either_gateway(request, hub):
+    """The URL of a gateway."""
+    if request.param == "embedded":
+        yield hub.url
+        return
+    with frontends.gateway(hub, port := free_port()):
+        yield f"http://127.0.0.1:{port}"
+
+
+def test_an_expired_token_loses_its_tunnel_and_is_told_why(hub, either_gateway):
+    token = hub.client.add_token(new_name(), "analyst", expires_in_days=3 / 86_400).token
+    url = TunnelUrl(hub, token, either_gateway)
+    with open_shards(url, 30) as [shard]:
+        blocking = ("XREAD", "BLOCK", 0, "STREAMS", f"plait:k:{{{shard.tag}}}", 0)
+        assert "closed" in error_of(send, shard, *blocking)
+    assert "expired on" in error_of(lambda: plait.join(url, "g", rank=0, size=1))
+
+
+def test_opening_a_tunnel_counts_as_a_request_and_waits_for_the_limit(hub, either_gateway):
+    token = hub.client.add_token(new_name(), "analyst", max_requests=1).token
+    headers = {"Authorization": f"Bearer {token}", "Upgrade": "websocket", "Connection": "Upgrade"}
+    trust = ssl.create_default_context(cafile=hub.ca)
+    with httpx.Client(headers=headers, verify=trust, trust_env=False) as http:
+        answers = (http.get(f"{either_gateway}/v1/tunnel") for _ in range(100))
+        refused = next(answer for answer in answers if answer.status_code == 429)
+    assert (refused.headers["Retry-After"], "--max-requests" in refused.text) == ("1", True)
+    with open_shards(TunnelUrl(hub, token, either_gateway), 5) as [shard]:
+        assert all(send(shard, "PING") for _ in range(100))
 
 
 def test_a_cut_tunnel_reconnects_and_resends(hub):

@@ -60,11 +60,17 @@ class EmbeddedGateway:
     async def _identify(self, authorization: str) -> Holder:
         async def look_up() -> Holder:
             headers = Headers(raw=[(b"authorization", authorization.encode(errors="replace"))])
+            coordinator = self._coordinator
             try:
-                caller = authenticate(self._coordinator, headers)
+                caller = authenticate(coordinator, headers)
+                limit = caller.max_requests or coordinator.settings.max_requests
+                coordinator.requests.count((caller.name, None), limit)
             except HTTPException as error:
-                raise ApiError(error.detail, error.status_code) from None
-            return Holder(caller.name, caller.role, self._coordinator.redis.has_task_users)
+                after = (error.headers or {}).get("Retry-After")
+                raise ApiError(
+                    error.detail, error.status_code, int(after) if after else None
+                ) from None
+            return Holder(caller.name, caller.role, coordinator.redis.has_task_users)
 
         looking = asyncio.run_coroutine_threadsafe(look_up(), self._coordinator_loop)
         return await asyncio.wrap_future(looking)

@@ -24,6 +24,7 @@ def serve(url: str, redis_url: str, host: str, port: int, ca: Path | None = None
     logging.getLogger("httpx").setLevel(logging.WARNING)
     urls.check_url(redis_url)
     coordinator = Connection(url, None, ca, patience=0, timeout=5)
+    coordinator.min_patience_with_limits = 0  # Waiting would hold up other tokens' tunnels.
 
     def look_up(authorization: str) -> Holder:
         is_text = authorization.isascii() and authorization.isprintable()

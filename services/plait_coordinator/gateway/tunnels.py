@@ -63,7 +63,10 @@ class Holder(NamedTuple):
 
 
 Identify = Callable[[str], Awaitable[Holder]]
-"""Looks up the value of an Authorization header. Raises `ApiError` or `UnreachableError`."""
+"""Looks up the value of an Authorization header, which counts as one of the token's requests.
+
+Raises `ApiError` or `UnreachableError`.
+"""
 
 
 class Gateway:
@@ -135,6 +138,8 @@ def _problem(protocol: ServerProtocol, error: ApiError) -> Response:
     response = protocol.reject(error.status, problem.model_dump_json())
     del response.headers["Content-Type"]
     response.headers["Content-Type"] = "application/problem+json"
+    if error.retry_after is not None:
+        response.headers["Retry-After"] = f"{error.retry_after:.0f}"
     return response
 
 

@@ -41,14 +41,15 @@ _TEMPORARY_STATUSES = (408, 429, 502, 503, 504)
 _BLOCK = 1 << 20
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 _WARN_AFTER_SECONDS = 10.0
-# A request that got 429 had no effect, so even a call with no patience is made again.
-_MIN_PATIENCE_WITH_LIMITS = 10.0
 # The coordinator closes an idle connection after 75 s, and so does nginx.
 _KEEP_ALIVE = httpx.Limits(max_connections=100, max_keepalive_connections=20, keepalive_expiry=60)
 
 
 class Connection:
     """A failing call is retried for `patience` seconds. Each try has a `timeout` in seconds."""
+
+    min_patience_with_limits = 10.0
+    """A request that got 429 had no effect, so even a call with no patience is made again."""
 
     def __init__(
         self,
@@ -185,7 +186,7 @@ class Connection:
                 if isinstance(error, ApiError) and error.status == 429:
                     limited_at = limited_at or time.monotonic()
                     waited = time.monotonic() - limited_at
-                    if waited >= max(patience, _MIN_PATIENCE_WITH_LIMITS):
+                    if waited >= max(patience, self.min_patience_with_limits):
                         raise
                     # Spread out, so that a site's tasks do not all come back at once.
                     time.sleep((error.retry_after or 1) + random.SystemRandom().random() / 4)

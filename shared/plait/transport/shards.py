@@ -30,7 +30,7 @@ RETRY_SECONDS = 10.0
 KEY_TTL_SECONDS = 3600
 _FIRST_CONTACT_SECONDS = 2.0
 _NEAR_SECONDS, _NEAR_TRIES = 0.001, 5
-_FAR_SECONDS, _LONGEST_ROUND_TRIP = 0.03, 0.5
+_FAR_SECONDS, LONGEST_ROUND_TRIP = 0.03, 0.5
 # Parts of Redis's error replies, and what each means for the user.
 _EXPLANATIONS = {
     "read only replica": "it is a read-only replica; promote it, or give the primary's URL",
@@ -214,7 +214,7 @@ def _slot_map(client: Any) -> tuple[list[Any], float]:
         slots = sorted(client.execute_command("CLUSTER", "SLOTS"), key=lambda span: span[0])
     except redis.ResponseError:  # not a cluster, or a service that hides the command
         slots = []
-    return slots, min(time.monotonic() - began, _LONGEST_ROUND_TRIP)
+    return slots, min(time.monotonic() - began, LONGEST_ROUND_TRIP)
 
 
 def _tag_within(spans: list[range]) -> str:

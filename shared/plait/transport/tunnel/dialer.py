@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import socket
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -55,6 +56,19 @@ class Dialer:
         self._proxy = https.proxy_for(address)
 
     async def open(self) -> ClientConnection:
+        """A token that is over its limit on requests waits, for up to `OPEN_SECONDS`."""
+        deadline = time.monotonic() + OPEN_SECONDS
+        while True:
+            try:
+                return await self._connect()
+            except InvalidStatus as error:
+                after = "".join(error.response.headers.get_all("Retry-After"))
+                is_limited = error.response.status_code == 429 and after.isdecimal()
+                if not is_limited or time.monotonic() + int(after) > deadline:
+                    raise self._refusal(error.response) from None
+                await asyncio.sleep(max(int(after), 1))
+
+    async def _connect(self) -> ClientConnection:
         proxy = self._proxy and self._proxy.url
         if proxy and self._proxy and self._proxy.auth:
             proxy = proxy.copy_with(username=self._proxy.auth[0], password=self._proxy.auth[1])
@@ -69,8 +83,8 @@ class Dialer:
                 proxy=str(proxy) if proxy else None,
                 ssl=self._tls,
             )
-        except InvalidStatus as error:
-            raise self._refusal(error.response) from None
+        except InvalidStatus:
+            raise
         except (OSError, EOFError, ImportError, WebSocketException) as error:
             raise await self._failure(error) from None
 
@@ -89,8 +103,8 @@ class Dialer:
         problem = f"{self.url} refused the tunnel: {detail}"
         if status == 426:
             return TunnelError("websocket", problem, remedy)
-        if status in (401, 403):
-            return TunnelError("token", problem, "ask the hub's admin for a token that may")
+        if status in (401, 403, 429):
+            return TunnelError("token", problem, "the hub's admin manages the tokens")
         remedy = "upgrade the coordinator" if status == 404 else "tell the hub's operator"
         return TunnelError("gateway", problem, remedy)
 

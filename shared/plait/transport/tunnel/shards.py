@@ -14,7 +14,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from plait.errors import InputError, TransportError
 from plait.transport.connections import relay_options
-from plait.transport.shards import Backoff, Shard
+from plait.transport.shards import LONGEST_ROUND_TRIP, Backoff, Shard
 
 
 class RelayedShard(Shard):
@@ -79,7 +79,7 @@ def _ask_relay(url: str, retry_seconds: float) -> list[RelayedShard]:
         request = json.dumps([number, *login]).encode()
         shard = RelayedShard(relay_options(path, request, retry_seconds), retry_seconds, tag)
         shard.address = f"{hub} (shard {number}, through the tunnel)"
-        shard.round_trip = tunnel["round_trip"]
+        shard.round_trip = min(tunnel["round_trip"], LONGEST_ROUND_TRIP)
         shards.append(shard)
     return shards
 
