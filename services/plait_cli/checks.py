@@ -172,7 +172,7 @@ def _check_routes(
             yield Finding("redis", "ok", f"{failures[0].detail}; so a worker takes the tunnel")
         yield tunnel
     else:
-        yield from (*failures, tunnel)
+        yield from (*failures[:1], tunnel)
 
 
 def _check_directly(status: RedisStatus, own_url: str | None, ca: Path | None) -> Iterator[Finding]:

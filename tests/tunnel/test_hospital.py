@@ -67,7 +67,10 @@ class Study(SimpleNamespace):
     def doctor(self, proxy, ca, url=None):
         variables = environment(PLAIT_TOKEN=self.tokens["south"], **only_proxy(proxy))
         words = [*PLAIT, "doctor", "--json", "--url", url or self.url, "--ca", ca]
-        done = subprocess.run(self.hosts["sites"].command(*words), env=variables, stdout=-1)
+        done = subprocess.run(
+            self.hosts["sites"].command(*words), env=variables, capture_output=True
+        )
+        assert b"Traceback" not in done.stderr
         return [each for each in json.loads(done.stdout) if each["verdict"] == "failed"]
 
 
@@ -141,7 +144,7 @@ def test_a_kill_costs_at_most_an_attempt_and_changes_no_byte(study, name, kill):
     study.wait_for_sites()
     [worker] = [each for each in hub.workers if each.alive and each.site == "south"]
     eventually(lambda: not worker.tasks(), "the last job's task to go")
-    job = hub.client.submit(JOBS[name] | {"checkpoint_seconds": 0.05})
+    job = hub.client.submit(JOBS[name] | {"checkpoint_seconds": 0.5})
     eventually(lambda: any(b"/collective:" in key for key in hub.keys_of(job)), "the first sum")
     # Holding one task still makes sure that the kill comes before the job's end.
     [task] = worker.tasks()

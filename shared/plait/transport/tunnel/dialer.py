@@ -35,6 +35,13 @@ class TunnelError(TransportError):
         return f"{self.problem}; {self.remedy}"
 
 
+class _Connection(ClientConnection):
+    def connection_lost(self, exc: Exception | None) -> None:
+        # After a failed TLS handshake through a proxy, websockets would log a traceback here.
+        if hasattr(self, "recv_messages"):
+            super().connection_lost(exc)
+
+
 class _ConnectWithoutRedirects(connect):
     def process_redirect(self, exc: Exception) -> Exception:
         return exc
@@ -77,6 +84,7 @@ class Dialer:
                 self._uri,
                 additional_headers=self._headers,
                 compression=None,
+                create_connection=_Connection,
                 max_size=MAX_MESSAGE_BYTES,
                 open_timeout=OPEN_SECONDS,
                 ping_interval=None,
