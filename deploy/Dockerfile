@@ -21,8 +21,9 @@ RUN pip install --no-deps --no-warn-script-location --root /tmp/staged /tmp/sour
 FROM dependencies
 COPY --chown=10001:10001 --from=package /tmp/staged/opt/plait /opt/plait
 COPY --chown=10001:10001 deploy/enrol.py /opt/plait/
-# Fill Numba's cache, so that a container's first graph embedding need not compile.
-RUN python -c 'from plait.algorithms.graph_embedding.kernel import warm_up; warm_up()'
+# Fill Numba's cache, so that a container's first graph embedding or trees need not compile.
+RUN python -c 'from plait.algorithms.graph_embedding.kernel import warm_up; warm_up()' \
+    && python -c 'from plait.algorithms.trees.warm_up import warm_up; warm_up()'
 ENV PLAIT_HOST=0.0.0.0 PLAIT_STATE=/state XDG_STATE_HOME=/state PLAIT_DATA=/data
 EXPOSE 8470
 ENTRYPOINT ["plait"]

@@ -24,6 +24,8 @@ def render(algorithm: str, result: Mapping[str, Any]) -> str:
 
 
 def _render(algorithm: str, result: Mapping[str, Any]) -> str:
+    if algorithm == "trees":
+        result = {**result, "history": _thinned(result["history"], result["rounds"])}
     layout = {"glm": regression, "describe": _description}.get(algorithm)
     if layout is None:
         # A model's encoding is long, and is there for `plait predict`.
@@ -31,6 +33,13 @@ def _render(algorithm: str, result: Mapping[str, Any]) -> str:
         return outline({name: value for name, value in result.items() if name not in unshown})
     warnings = "\n".join(f"Warning: {plain(warning)}" for warning in result["warnings"])
     return "\n\n".join(filter(None, [*layout(result), warnings]))
+
+
+def _thinned(history: list[dict[str, Any]], kept: int) -> list[dict[str, Any]]:
+    """About ten rounds, with the first, the last, and the last that the model has."""
+    every = -(-len(history) // 10)
+    ends = (1, kept, len(history))
+    return [entry for entry in history if entry["round"] % every == 0 or entry["round"] in ends]
 
 
 def outline(document: Mapping[str, Any]) -> str:

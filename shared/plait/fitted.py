@@ -29,7 +29,7 @@ _COVARIANCE = b',"covariance":[['
 
 
 class Rows:
-    """Encoded rows with no value missing."""
+    """Encoded rows. No value is missing, unless the encoding `is_compact`."""
 
     def __init__(self, x: Any, offset: Floats | float = 0.0) -> None:
         self._x, self.offset = x, offset

@@ -78,7 +78,7 @@ def predict(
     for one that is not installed.
     """
     x, offset = _encode(model, rows, read, unknown)
-    is_complete = np.isfinite(x @ np.zeros(x.shape[1]) + offset)
+    is_complete = np.isfinite(x @ np.zeros(x.shape[1]) + offset) | model.encoding.is_compact
     complete = Rows(
         x if is_complete.all() else x[is_complete], (offset + np.zeros(x.shape[0]))[is_complete]
     )

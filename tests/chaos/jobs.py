@@ -47,6 +47,7 @@ JOBS = {
         l1_ratio=0.5,
     ),
     "linear by sgd": _job("linear", "parquet", loss="squared", label="y", features=FEATURES, **SGD),
+    "trees": _job("trees", "parquet", label="y", rounds=30, depth=4, subsample=0.8, validation=0.1),
     "evaluate": _job("evaluate", "parquet", model="glm"),
     "inspect": _job("inspect", "parquet"),
     "mlp": _job("mlp", "parquet", **MLP),
@@ -55,7 +56,7 @@ JOBS = {
 }
 JOBS |= {
     f"secure {name}": _secure(JOBS[name])
-    for name in ("glm", "describe", "pca", "kmeans", "linear", "evaluate")
+    for name in ("glm", "describe", "pca", "kmeans", "linear", "trees", "evaluate")
 }
 JOBS["secure glm of many fits"] = _secure(
     _job("glm", "parquet", formula="y ~ x0 + rcs(x1, 3)", family="binomial", **MANY_FITS)

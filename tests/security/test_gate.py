@@ -42,6 +42,7 @@ RUNS = {
         {"label": "y", "features": [*NUMBERS, "gappy"], "penalty": 0.1},
         {"label": "y", "features": NUMBERS, "solver": "sgd", "batch_size": 600, "max_iter": 2},
     ],
+    "trees": [{"label": "y", "rounds": 2, "depth": 2, "validation": 0.3}],
     "evaluate": [{"model": "j1", "where": "hiv != 'detected'"}],
     "mlp": [{"label": "y", "features": NUMBERS}],
     "graph_embedding": [{"dim": 2}],
@@ -100,6 +101,7 @@ def senders(monkeypatch):
     return found
 
 
+SECURE_SUM = Group.secure_sum
 GATE = "plait.federation.pooling.gate"
 
 
@@ -167,12 +169,26 @@ def numbers_in(value):
     return {value} if isinstance(value, int | float) else set()
 
 
-@pytest.mark.parametrize("name", sorted(RUNS.keys() - REFUSED))
+# A part's histograms have small counts, so `trees` sends them only masked, and is refused here.
+@pytest.mark.parametrize("name", sorted(RUNS.keys() - {*REFUSED, "trees"}))
 def test_no_small_count_and_no_line_number_leaves(run, said, name):
     for params in RUNS[name]:
         result = run(ALGORITHMS[name], params, Policy(**WARY))
         assert numbers_in([said, json.loads(result.document)]) & SECRETS == set()
     assert 900 in numbers_in(said)
+
+
+def test_trees_sends_its_counts_only_in_secure_sums(run, said, monkeypatch):
+    [params] = RUNS["trees"]
+    with pytest.raises(PolicyError, match="counts: pooled"):
+        run(ALGORITHMS["trees"], params, Policy(**WARY))
+    assert numbers_in(said) & SECRETS == set()
+
+    monkeypatch.setattr(Group, "secure_sum", SECURE_SUM)
+    result = run(ALGORITHMS["trees"], params, Policy(**WARY, counts="pooled"))
+    assert result.sums == "secure"
+    assert numbers_in([said, json.loads(result.document)]) & SECRETS == set()
+    assert b'"detected"' not in result.artifacts["model.json"]
 
 
 def test_the_same_search_finds_the_counts_that_an_open_site_lets_out(run, said):

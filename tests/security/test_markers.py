@@ -57,6 +57,7 @@ RUNS = {
         [{"loss": "softmax", "label": "ward", "features": NUMBERS}],
     ),
     "evaluate": ([{}], [{"where": "x > 7"}]),
+    "trees": ([], [{"label": "y"}]),
     "mlp": ([], [{"label": "y", "features": NUMBERS}]),
     "graph_embedding": ([], [{"dim": 2}]),
 }
@@ -99,9 +100,13 @@ def watched(tmp_path_factory):
         Recorder(cluster.url) as front,
         Recorder(redis.url) as wire,
     ):
-        for site, policy in (("guarded", "guarded"), ("open", "open")):
+
+        def add_worker(site, policy):
             routes = {"url": front.url, "redis_url": wire.url}
             cluster.add_worker(site, data, wait=False, policy=policy, slots=4, **routes)
+
+        for policy in ("guarded", "open"):
+            add_worker(policy, policy)
         cluster.wait_for_workers()
 
         def submit(algorithm, params, *paths, site="guarded", **read):
@@ -117,7 +122,7 @@ def watched(tmp_path_factory):
                 streams.clear()
             return {way for way in ways for marker in MARKERS if marker in sent[way]}
 
-        yield SimpleNamespace(cluster=cluster, submit=submit, found=found)
+        yield SimpleNamespace(cluster=cluster, add_worker=add_worker, submit=submit, found=found)
 
 
 def test_every_built_in_algorithm_has_its_runs():
@@ -151,6 +156,20 @@ def test_no_marker_leaves_a_guarded_site(watched, algorithm):
     records = [cluster.folder / "coordinator.log", *cluster.state.glob("plait.db*")]
     kept = b"".join(path.read_bytes() for path in records)
     assert [marker for marker in MARKERS if marker in kept] == []
+
+
+def test_no_marker_leaves_in_trees_over_three_guarded_sites(watched):
+    sites = ("guarded", "second", "third")
+    for site in sites[1:]:
+        watched.add_worker(site, "guarded")
+    watched.cluster.wait_for_workers()
+    parts = [{"site": site, "path": "sound.csv"} for site in sites]
+    job = {"algorithm": "trees", "params": {"label": "y", "rounds": 5}, "checkpoint_seconds": 0}
+    watched.found()
+    assert (
+        watched.cluster.client.submit(job | {"dataset": {"parts": parts}}).result(100)["n"] == 180
+    )
+    assert watched.found() == set()
 
 
 def test_the_digest_of_too_few_rows_stays_at_the_site(watched):

@@ -16,7 +16,7 @@ from plait.spec.strict import suggest
 Result = Mapping[str, Any]
 Row = dict[str, Any]
 
-_MAIN_FIELDS = ("terms", "curves", "importance", "groups", "schema", "history", "loss_history")
+_MAIN_FIELDS = ("terms", "curves", "groups", "schema", "history", "loss_history")
 _NEVER_MAIN = {"flow", "encoding"}
 # The name of the column that a mapping's keys become. It is otherwise `name`.
 _KEYS = {"curves": "group", "groups": "group", "medians": "group", "comparisons": "column"}
@@ -32,6 +32,8 @@ def result_table(algorithm: str, result: Result, name: str | None = None) -> pl.
     if algorithm == "describe" and name in ("columns", "groups"):
         rows = _description(result)
         return _frame([row for row in rows if (row.get("group") is None) == (name == "columns")])
+    if algorithm == "trees" and name == "importance":
+        return result_table(algorithm, result)
     value = result[name]
     if algorithm == "evaluate" and name == "calibration":
         value = value["bands"]
@@ -95,6 +97,10 @@ def _coefficients(result: Result) -> Iterator[Row]:
             yield which | {"term": name, "estimate": estimate}
 
 
+def _importances(result: Result) -> Iterator[Row]:
+    return ({"feature": name, "importance": share} for name, share in result["importance"].items())
+
+
 def _by_column(key: str, matrix: str, figures: dict[str, str]) -> Callable[[Result], Iterator[Row]]:
     """A row for each row of `matrix`: its number, its `figures`, and a value for each column."""
 
@@ -133,6 +139,7 @@ _LAYOUTS: dict[str, Callable[[Result], Iterator[Row]]] = {
     "linalg": _value,
     "linear": _coefficients,
     "pca": _by_column("component", "components", _VARIANCES),
+    "trees": _importances,
 }
 
 

@@ -3,6 +3,7 @@
 from plait.federation.design.build import DesignMatrix, Subgroup
 from plait.federation.design.clusters import Clusters
 from plait.federation.design.encoding import Coded, Encoding
+from plait.federation.design.features import Feature, FeatureReader
 from plait.federation.matrix.matrix import FederatedMatrix, bind
 from plait.federation.pooling.histograms import Histogram
 from plait.federation.pooling.levels import count_levels, level_name, lookalike_warning
@@ -19,6 +20,8 @@ __all__ = [
     "Coded",
     "DesignMatrix",
     "Encoding",
+    "Feature",
+    "FeatureReader",
     "FederatedMatrix",
     "FederatedTable",
     "FederationMap",

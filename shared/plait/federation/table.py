@@ -21,6 +21,7 @@ from plait.federation.design.build import (
     standardize,
 )
 from plait.federation.design.encoding import Coded, Encoding, Unknown
+from plait.federation.design.features import FeatureReader, build_compact, without_features
 from plait.federation.design.request import (
     MatrixOptions,
     MatrixRequest,
@@ -36,7 +37,7 @@ from plait.federation.harmonise.frames import presence, read_frame
 from plait.federation.harmonise.leverage import singling_out
 from plait.federation.pooling.gate import Gate
 from plait.federation.pooling.histograms import Histogram, histograms
-from plait.federation.pooling.people import People
+from plait.federation.pooling.people import People, draw_by_id
 from plait.federation.pooling.pooled_bins import Quantile, bounded_quantiles
 from plait.federation.pooling.quantiles import quantiles
 from plait.federation.schema.row_keys import compare_keys
@@ -211,6 +212,18 @@ class FederatedTable:
         """Refuse sums by levels if one is rare. Give each column's counts of `people` here."""
         self.gate.check_counts(columns)
 
+    def fewest_rows(self) -> int:
+        """How many of the rows in use surely cover as many people as the `limits` ask for."""
+        return self.gate.fewest_rows()
+
+    def draw_by_person(self, key: bytes) -> Floats | None:
+        """If the policy has a `unit`, a uniform number from 0 up to 1 for each row of this part.
+
+        It follows from `key` and the person's id, so it must stay at the site. This sends nothing.
+        """
+        ids = self.columns.person_ids()
+        return None if ids is None else draw_by_id(ids, key)
+
     def judge_per_site(self) -> None:
         """Call this before computing anything for one site, as that is the site's own sum."""
         self.gate.is_pooled = False
@@ -287,17 +300,27 @@ class FederatedTable:
         request = written.with_variables(self.columns.expand)
         self._load(selection, request)
         counts = self._select_rows(selection, request)
-        used = (v.expression for v in (*written.predictors, *written.row_variables))
-        encoding = agree_on_encoding(selection, request)
-        if derive := self.columns.derivations.needed_for(used):
-            saved = {"derive": derive, "date_format": self._date_format}
-            encoding = encoding.model_copy(update=saved)
+        encoding = self._with_derivations(agree_on_encoding(selection, request), written)
         grouping = RowGrouping(selection, request)
         design = build_design(selection, request, encoding, counts, are_levels_checked=True)
         grouping.add_to(design)
         if chosen.center or chosen.scale:
             standardize(design, chosen.center, chosen.scale)
         return design
+
+    def features(self, columns: Sequence[str] | None = None, **options: Any) -> FeatureReader:
+        """As `matrix`, but with one column for each feature, to be read a few at a time.
+
+        It takes the options `label`, `classes`, `weights` and `categorical`. Only a row that lacks
+        its label or weight is dropped.
+        """
+        selection = self._selection()
+        written = parse_request(selection, columns, MatrixOptions(**options))
+        request = written.with_variables(self.columns.expand)
+        self._load(selection, without_features(request))
+        reader = FeatureReader(selection, request, self._select_rows)
+        reader.rows.encoding = self._with_derivations(reader.rows.encoding, written)
+        return reader
 
     def encode(
         self,
@@ -342,10 +365,18 @@ class FederatedTable:
                 kind, fitted = selection.kinds[used], encoding.type_of(coded)
                 if (kind == "text") != (fitted == "text"):
                     raise DataError(f"{coded.name!r} is {kind} here, and was {fitted} in the model")
+        if encoding.is_compact:
+            return build_compact(selection, request, encoding, self._select_rows, unknown)
         counts = self._select_rows(selection, request)
         design = build_design(selection, request, encoding, counts, unknown)
         apply_scaling(design)
         return design
+
+    def _with_derivations(self, encoding: Encoding, written: MatrixRequest) -> Encoding:
+        used = (v.expression for v in (*written.predictors, *written.row_variables))
+        if derive := self.columns.derivations.needed_for(used):
+            return encoding.model_copy(update={"derive": derive, "date_format": self._date_format})
+        return encoding
 
     def _check_rows(self) -> None:
         if not (self.gate.has_rows_in_use or self.is_edge_list):

@@ -7,12 +7,14 @@ The same numbers give the same bytes. A value that is None or not finite is left
 standard library is used, since importing a plotting library would add a second to a job's start.
 """
 
+from plait.figures.bars import bar_plot
 from plait.figures.flow import flow_diagram
 from plait.figures.forest import Estimate, forest_plot
 from plait.figures.plots import calibration_plot, line_plot, survival_plot
 
 __all__ = [
     "Estimate",
+    "bar_plot",
     "calibration_plot",
     "flow_diagram",
     "forest_plot",

@@ -70,7 +70,7 @@ def run_task(
     stored = None
     if document is not None and algorithm.predict is not None:
         head = {"format": MODEL_FORMAT, "algorithm": algorithm.name, "version": algorithm.version}
-        model = results.encode(head | {"result": result})
+        model = results.encode(head | {"result": result if task.model is None else task.model})
         stored = in_background(partial(_store_model, task, model))
     group.meet("the end of the algorithm")
     if stored is not None:

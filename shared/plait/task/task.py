@@ -3,7 +3,7 @@
 import itertools
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import IO, TYPE_CHECKING, Any
 
@@ -49,6 +49,8 @@ class Task:
         self._saver: StateSaver | None = None
         self._has_steps = False
         self._step = 0
+        self.model: Mapping[str, Any] | None = None
+        """If rank 0 sets it, what `model.json` holds in place of the result."""
         self.rng = np.random.Generator(self._bits())
         """Random numbers, seeded afresh by (seed, rank, step) for set-up and for each step."""
 

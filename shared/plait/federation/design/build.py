@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
 
-from plait.arrays import Floats, Mask, rescale
-from plait.errors import DataError, InputError, UsageError
+from plait.arrays import Block, Floats, Mask, rescale
+from plait.errors import DataError, InputError, PolicyError, UsageError
 from plait.federation.design.clusters import Clusters
 from plait.federation.design.disclosure import check_block, check_cells, check_variables
 from plait.federation.design.encoding import Coded, Encoding, Unknown
@@ -79,6 +80,27 @@ class DesignMatrix(FederatedMatrix):
         coded = [*self.encoding.variables, *filter(None, [self.encoding.label])]
         alike = (lookalike_warning(v.name, v.level_names()) for v in coded)
         return [*filter(None, alike), *self._pieces.gate.warnings]
+
+    def with_columns(self, local: Block, encoding: Encoding) -> "DesignMatrix":
+        """The same rows under another encoding."""
+        other = copy(self)
+        other._pieces, other.encoding = self._pieces.with_block(local), encoding
+        return other
+
+    def check_holdout(self, what: str, training: Mask, held_out: Mask, parameters: int = 0) -> None:
+        """Collective. Let the policy judge a fit to some of `local`, and a score on others."""
+        gate = self._pieces.gate
+        try:
+            counts = gate.judged([gate.people.count(rows) for rows in (training, held_out)])
+            for count in counts:
+                gate.policy.check_rows(gate.site, count, pooled=gate.is_pooled)
+            gate.policy.check_parameters(gate.site, parameters, counts[0], pooled=gate.is_pooled)
+            if gate.check_rows:
+                rows = self.kept.copy()
+                rows[self.kept] = training
+                gate.check_rows(rows, {})
+        except PolicyError as error:
+            raise PolicyError(f"{error} (on one side of {what})") from None
 
 
 def select_rows(

@@ -41,7 +41,8 @@ class Coded(StrictModel):
     """One variable: the expression `source`, called `name`.
 
     A factor has `levels`, the reference first. With `edges`, a level is the number of a bin.
-    `fill` stands in for a missing value. With `lumps`, a level that is not listed is `other`.
+    `fill` stands in for a missing value. With `lumps`, a level that is not listed is `other`,
+    and with `rest_is_missing` it is missing.
     A `spline` has a column for each of its `knots` but one. They include the outer two.
     """
 
@@ -51,6 +52,7 @@ class Coded(StrictModel):
     edges: tuple[float, ...] | None = None
     fill: Level | None = None
     lumps: bool = False
+    rest_is_missing: bool = False
     spline: SplineKind | None = None
     knots: tuple[float, ...] = ()
 
@@ -74,6 +76,8 @@ class Coded(StrictModel):
         codes = self._positions(values).astype(np.float64)
         if self.lumps:
             codes[codes < 0] = self.levels.index(OTHER)
+        elif self.rest_is_missing:
+            missing = missing | (codes < 0)
         codes[missing] = np.nan if self.fill is None else self.levels.index(self.fill)
         if unknown == "error" and (codes < 0).any():
             raise DataError(f"{self.name!r} has a level that the model has not seen")
@@ -108,6 +112,8 @@ class Encoding(StrictModel):
     A term is a product of (position in `variables`, how many leading levels are left out).
     `center` and `scale` have one entry for each column of the matrix. `derive` has those of the
     dataset's derivations that the variables use, and `types` has the types of their inputs.
+    If it `is_compact`, a factor has one column with its level's position, and a row that lacks a
+    value has NaN there and still counts as complete.
     """
 
     types: dict[str, ColumnType]
@@ -119,6 +125,7 @@ class Encoding(StrictModel):
     center: tuple[float, ...] | None = None
     scale: tuple[float, ...] | None = None
     sparse: bool = False
+    is_compact: bool = False
     label: Coded | None = None
     offsets: tuple[Coded, ...] = ()
     derive: Steps = ()
@@ -194,6 +201,9 @@ class Encoding(StrictModel):
             gaps = np.isnan(plain.data)
             plain.data[gaps] = np.array(self.sparse_fill)[plain.indices[gaps]]
         levels = {at: len(v.levels) for at, v in enumerate(self.variables) if v.levels is not None}
+        if self.is_compact:
+            numbers |= {at: np.where(numbers[at] < 0, np.nan, numbers[at]) for at in levels}
+            levels = {}
         terms: list[Term] = [*[()] * self.intercept, *self.terms]
         if plain is not None:
             return plain if self.sparse else plain.toarray(order="F")
@@ -231,13 +241,13 @@ class Encoding(StrictModel):
         levels, knots = self.variables[at].levels, self.variables[at].knots
         if knots:
             return len(knots) - 1
-        return 1 if levels is None else max(len(levels) - skipped, 0)
+        return 1 if levels is None or self.is_compact else max(len(levels) - skipped, 0)
 
     def _spellings(self, at: int, skipped: int) -> list[str]:
         variable = self.variables[at]
         if variable.knots:
             return [f"{variable.name}{number}" for number in range(1, len(variable.knots))]
-        if variable.levels is None:
+        if variable.levels is None or self.is_compact:
             return [variable.name]
         return [f"{variable.name}={level}" for level in variable.level_names()[skipped:]]
 

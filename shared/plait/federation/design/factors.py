@@ -18,7 +18,7 @@ def pool_factors(
 ) -> tuple[dict[Variable, dict[Any, int]], set[Variable]]:
     """Collective. Each factor's pooled levels and counts, and the factors with an `other`."""
     gate = selection.gate
-    columns = {v.label: _column(selection, v, edges.get(v)) for v in factors}
+    columns = {v.label: column_of_levels(selection, v, edges.get(v)) for v in factors}
     if len({(v.label, v.identity, v.lump_min) for v in factors}) > len(columns):
         raise InputError("two different factors have the same name; respell one, as with I()")
     rows = {name: count_levels(column) for name, column in columns.items()}
@@ -67,7 +67,7 @@ def warn_of_unshared_levels(gate: Gate, sites: list[str], own: Levels, pooled: L
             )
 
 
-def _column(
+def column_of_levels(
     selection: RowSelection, variable: Variable, edges: tuple[float, ...] | None
 ) -> pl.Series:
     values = selection.values.get(variable, np.empty(0))

@@ -1,5 +1,6 @@
 """Counting people instead of rows, where a policy's `unit` names the column of their ids."""
 
+from hashlib import blake2b
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,14 @@ import polars as pl
 from numpy.typing import NDArray
 
 from plait.federation.pooling.levels import count_levels
+
+
+def draw_by_id(ids: pl.Series, key: bytes) -> NDArray[np.float64]:
+    """A uniform number for each row, which is the same wherever its id occurs."""
+    ids = ids.fill_null("")
+    digests = (blake2b(id.encode(), key=key, digest_size=6).digest() for id in ids.unique().sort())
+    drawn = np.array([int.from_bytes(digest) for digest in digests]) / 2**48
+    return np.asarray(drawn[ids.rank("dense").to_numpy() - 1])
 
 
 class People:
