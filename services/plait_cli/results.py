@@ -87,6 +87,10 @@ def _shortened(items: list[Any], most: int) -> list[Any]:
 
 
 def _description(result: Mapping[str, Any]) -> Iterator[str]:
+    if first := result.get("table1"):
+        yield table([first["header"], *first["rows"]], "<<" + ">" * len(first["header"]))
+        yield "\n".join(map(plain, first["notes"]))
+        return
     yield f"All rows: {number(result['rows'])}"
     yield from _summaries(result["columns"])
     for group, columns in result["groups"].items():

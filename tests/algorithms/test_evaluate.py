@@ -73,6 +73,8 @@ def test_any_split_gives_the_pooled_scores(loss, seed, bounds, with_ties):
     )
     assert {name: result[name] for name in expected} == pytest.approx(expected, rel=1e-10)
     assert result.pop("auc_bounds", None) in (None, [result.get("auc")] * 2)
+    assert len(result.pop("auc_ci", None) or ()) == 2 * (loss in ("logistic", "hinge"))
+    assert all("weights are not whole" in warning for warning in result.pop("warnings"))
     assert not any(isinstance(value, list) and value for value in result.values())
 
 
@@ -109,7 +111,7 @@ def test_guarded_sites_blur_the_curve_and_nothing_else():
     expected = pooled_scores("logistic", table)
     assert 0 < abs(result["auc"] - expected.pop("auc")) < 1e-3
     assert not result["auc_exact"]
-    assert result["warnings"] == []
+    assert not any("approximate" in warning for warning in result["warnings"])
     assert {name: result[name] for name in expected} == pytest.approx(expected, rel=1e-10)
 
 
@@ -128,7 +130,7 @@ def areas_of(redis_url, samples, sizes, policy=GUARDED, is_exact=False):
         return [area(table, s[own], np.array([1 - y[own], y[own]]), is_exact) for s, y in samples]
 
     parts = [{"x": range(size)} for size in sizes]
-    return np.array(on_tables(redis_url, parts, body, policy=policy)[0])
+    return np.array(on_tables(redis_url, parts, body, policy=policy)[0])[:, :3]
 
 
 def simulated(rng, sizes, shift, decimals=9):

@@ -21,7 +21,8 @@ NUMBERS = ["x", "z"]
 LOGISTIC = {"formula": "y ~ x + z + ward", "family": "binomial", "where": "hiv != 'detected'"}
 RUNS = {
     "inspect": [{}],
-    "describe": [{"columns": ["x", "y", "ward", "hiv"], "by": by} for by in (None, "site", "hiv")],
+    "describe": [{"columns": ["x", "y", "ward", "hiv"], "by": by} for by in (None, "site", "hiv")]
+    + [{"columns": ["x", "z", "hiv"], "by": "ward", "compare": True, "medians": ["x"]}],
     "glm": [
         LOGISTIC,
         {"formula": "x ~ z + I(2 * z) + gappy", "offset": "y"},
@@ -43,7 +44,7 @@ RUNS = {
         {"label": "y", "features": NUMBERS, "solver": "sgd", "batch_size": 600, "max_iter": 2},
     ],
     "trees": [{"label": "y", "rounds": 2, "depth": 2, "validation": 0.3}],
-    "evaluate": [{"model": "j1", "where": "hiv != 'detected'"}],
+    "evaluate": [{"model": "j1", "where": "hiv != 'detected'", "calibration": 2}],
     "mlp": [{"label": "y", "features": NUMBERS}],
     "graph_embedding": [{"dim": 2}],
 }

@@ -21,11 +21,15 @@ WORD, NUMBER = "Quixotic", 7.654321987
 MARKERS = [WORD.encode(), WORD.lower().encode(), b"7.65432", b"765432"]
 MARKERS += [struct.pack(form, NUMBER) for form in ("<d", ">d", "<f", ">f")]
 NUMBERS = ["x", "z"]
+COMPARED = {"by": "y", "compare": True, "medians": ["x"]}
 
 # For each algorithm, params that run on sound data and params that a guarded site refuses.
 RUNS = {
     "inspect": ([{}], []),
-    "describe": ([{}, {"by": "site"}, {"by": "ward", "categorical": ["x"]}, {"by": "name"}], []),
+    "describe": (
+        [{}, {"by": "site"}, {"by": "ward", "categorical": ["x"]}, {"by": "name"}, COMPARED],
+        [],
+    ),
     "glm": (
         [
             {"formula": "y ~ x + z", "family": "binomial"},
@@ -56,7 +60,7 @@ RUNS = {
         ],
         [{"loss": "softmax", "label": "ward", "features": NUMBERS}],
     ),
-    "evaluate": ([{}], [{"where": "x > 7"}]),
+    "evaluate": ([{}, {"calibration": 3}], [{"where": "x > 7"}]),
     "trees": ([], [{"label": "y"}]),
     "mlp": ([], [{"label": "y", "features": NUMBERS}]),
     "graph_embedding": ([], [{"dim": 2}]),

@@ -1,8 +1,8 @@
-// A job's SVG artifacts. Any site can write one, so each is shown as an image, in which no script
-// runs and nothing is fetched.
+// A job's SVG artifacts and its first table. Any site can write an artifact, so each is shown as an
+// image, in which no script runs and nothing is fetched.
 
 import { call } from "./api.js";
-import { html, section } from "./dom.js";
+import { html, section, table } from "./dom.js";
 
 const MOST_FIGURES = 12;
 const FIGURE_BYTES = 4 << 20;
@@ -24,4 +24,9 @@ export async function figures(route, artifacts, fetched) {
     return html("img", { src: fetched.get(sha256), alt: name });
   };
   return shown.length > 0 && section("Figures", html("div", { class: "figures" }, await Promise.all(shown.map(image))));
+}
+
+export function firstTable({ header, rows, notes }) {
+  const columns = header.map((heading, at) => [heading, (row) => row[at], at > 1]);
+  return section("Table 1", table(rows, columns), html("p", { class: "faint" }, notes.join(" ")));
 }

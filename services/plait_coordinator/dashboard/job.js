@@ -3,7 +3,7 @@
 import { call, download, get, getUpTo, list } from "./api.js";
 import { curve, forest, rectangles, timeline } from "./charts.js";
 import { badge, facts, html, json, link, notice, section, table } from "./dom.js";
-import { figures } from "./figures.js";
+import { figures, firstTable } from "./figures.js";
 import { bytes, clock, date, number, runTime } from "./format.js";
 import { cohort, sideBySide } from "./harmonising.js";
 import { inference } from "./inference.js";
@@ -51,6 +51,7 @@ function outcome(result) {
     isRegression && inference(result),
     Array.isArray(result.warnings) && result.warnings.map((warning) => notice("warning", warning)),
     facts(Object.fromEntries(numbers.slice(0, 100).map(([name, value]) => [name, number(value, 6)]))),
+    Array.isArray(result.auc_ci) && facts({ "auc, 95% interval": result.auc_ci.map((end) => number(end)).join(" to ") }),
     json("The result document", result),
   );
 }
@@ -93,6 +94,7 @@ export function jobPage(id) {
       heading(job, route),
       overview(job),
       result !== false && outcome(result),
+      job.algorithm === "describe" && result?.table1 && firstTable(result.table1),
       pictures,
       job.algorithm === "inspect" && result?.comparison && sideBySide(result.comparison),
       cohort(result?.flow),

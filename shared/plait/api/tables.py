@@ -35,6 +35,8 @@ def result_table(algorithm: str, result: Result, name: str | None = None) -> pl.
     if algorithm == "trees" and name == "importance":
         return result_table(algorithm, result)
     value = result[name]
+    if algorithm == "describe" and name == "table1":
+        return _frame([dict(zip(value["header"], row, strict=True)) for row in value["rows"]])
     if algorithm == "evaluate" and name == "calibration":
         value = value["bands"]
     return _frame(list(_rows(value, _KEYS.get(name, "name"))))

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import compress
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from plait import Task, algorithm
+from plait.algorithms.describe.comparisons import MAX_COMPARED, compare, rank_test
 from plait.algorithms.describe.figures import Cell, add_counts, add_levels, add_numbers
+from plait.algorithms.describe.first_table import QUARTILES, first_table, write_first_table
 from plait.algorithms.describe.permissions import Judge
 from plait.algorithms.describe.withholding import NOTHING, SMALL_COUNT, Permission
 from plait.errors import DataError, InputError
@@ -41,6 +43,24 @@ class DescribeParams(Params):
         default=[], description="Numeric columns whose values are to be counted as levels."
     )
     where: Where = None
+    compare: bool = Field(False, description="Compare the groups of `by`, and write `table1`.")
+    table1: bool = Field(False, description="Write a paper's first table, even without `compare`.")
+    medians: list[str] = Field(
+        default=[], description="Numeric columns that the table gives as medians and quartiles."
+    )
+
+    @model_validator(mode="after")
+    def _has_what_the_table_needs(self) -> Self:
+        if self.compare and self.by is None:
+            raise ValueError("`compare` needs the groups to compare; set `by`")
+        if self.medians and not (self.compare or self.table1):
+            raise ValueError("`medians` is for the first table; set `compare` or `table1`")
+        return self
+
+    @property
+    def probabilities(self) -> list[float]:
+        added = sorted(set(QUARTILES) - set(self.quantiles)) if self.medians else []
+        return [*self.quantiles, *added]
 
 
 @algorithm("describe", params=DescribeParams, secure=True)
@@ -48,13 +68,20 @@ def describe(task: Task, params: DescribeParams) -> dict[str, Any]:
     """Counts, means, quantiles and level counts, overall and by group."""
     description = _Description(task, params)
     names = description.choose_columns()
+    medians = description.choose_medians(names)
     description.singling_out = description.table.singling_out(names)
     # Every rank cuts the same batches, since each batch takes rounds of its own.
     step = _BATCH_VALUES // max(*task.data.columns.rows, 1)
     step = max(min(step, _BATCH_CELLS // (len(description.sizes) + 1)), 1)
     for start in range(0, len(names), step):
         description.add(names[start : start + step])
-    return description.result()
+    result = description.result()
+    if params.compare:
+        result["comparisons"] = {name: description.compare(name, name in medians) for name in names}
+    if (params.compare or params.table1) and task.rank == 0:
+        result["table1"] = first_table(result, medians)
+        write_first_table(task, result["table1"])
+    return result
 
 
 def _counts_alone(given: Permission) -> Permission:
@@ -97,6 +124,8 @@ class _Description:
             self.rows = {self.table.site: np.arange(count)}
         elif self.by is not None:
             self._find_groups(self.by)
+        if params.compare and len(self.sizes) > MAX_COMPARED:
+            raise DataError(f"`compare` takes up to {MAX_COMPARED} groups, and `by` gives more")
         self.figures |= {level_name(group): {} for group in self.sizes}
 
     def _load(self, names: Sequence[str]) -> pl.DataFrame:
@@ -133,6 +162,25 @@ class _Description:
             raise InputError(f"name the `columns`: describe takes {MAX_COLUMNS:,} at most")
         return list(self.columns.types(names))
 
+    def choose_medians(self, names: list[str]) -> list[str]:
+        """Those of the described columns that `medians` names."""
+        described = {self.columns.resolve(name): name for name in names}
+        for name in map(self.columns.resolve, self.params.medians):
+            is_listed = name in described and name not in self.categorical
+            if not is_listed or self.columns.types([name])[name] != "number":
+                raise InputError(f"`medians`: {name!r} is not among the numeric `columns`")
+        return [described[self.columns.resolve(name)] for name in self.params.medians]
+
+    def compare(self, name: str, by_ranks: bool) -> dict[str, Any]:
+        figures = {group: self.figures[level_name(group)][name] for group in self.sizes}
+        found = compare(list(figures.values()))
+        held = [group for group, each in figures.items() if each["count"] != 0]
+        if by_ranks and len(held) > 1 and all(figures[g]["mean"] is not None for g in held):
+            column = self._load([name]).to_series().cast(pl.Float64)
+            own = [column[self.rows.get(g, _NO_ROWS)].drop_nulls().to_numpy() for g in held]
+            found |= rank_test(self.table, own, sum(figures[g]["count"] for g in held))
+        return found
+
     def add(self, names: Sequence[str]) -> None:
         """Describe some more columns."""
         frame, types = self._load(names), self.columns.types(names)
@@ -149,7 +197,7 @@ class _Description:
         self._pool_levels(with_levels, _LEVEL_FIGURES)
         self._share_permissions(with_numbers, _NUMBER_FIGURES)
         add_counts(self.table, with_levels + with_numbers)
-        add_numbers(self.table, with_numbers, self.params.quantiles)
+        add_numbers(self.table, with_numbers, self.params.probabilities)
         for entry in self.suppressed if self.table.is_pooled else []:
             figures = self.figures[entry["group"]].get(entry["column"], {})
             if "quantiles" in entry["figures"] and None not in figures["quantiles"].values():

@@ -7,11 +7,13 @@ from pydantic import Field
 
 from plait import Task, algorithm
 from plait.algorithms.common.reporting import account, refuse_rows
+from plait.algorithms.evaluate.calibration import calibrate
 from plait.algorithms.evaluate.scores import Scorer
 from plait.arrays import Floats
 from plait.errors import InputError
 from plait.federation import DesignMatrix
 from plait.fields import Params, Where
+from plait.figures import calibration_plot
 from plait.predict import Model, Outputs, Rows, apply, find_algorithm
 
 
@@ -22,6 +24,9 @@ class EvaluateParams(Params):
     key: str | None = Field(None, description="A column that parts split by columns must share.")
     unknown: Literal["error", "ignore"] = Field(
         "error", description="What to do with a feature's level that the model has not seen."
+    )
+    calibration: int | None = Field(
+        None, ge=1, le=100, description="A number of bands of risk, such as 10."
     )
 
 
@@ -69,7 +74,25 @@ def evaluate(task: Task, params: EvaluateParams) -> dict[str, Any]:
     # Split by columns, every rank has every row's outputs, and one of them is enough.
     scorer = Scorer(task, weights * (not by_columns or task.rank == 0))
     scores = _score(scorer, model, design, outputs)
+    if params.calibration:
+        scores["calibration"] = _calibrate(scorer, design, outputs, params.calibration)
     return {"algorithm": model.algorithm, **scores, **account(task, design, [])}
+
+
+def _calibrate(
+    scorer: Scorer, design: DesignMatrix, outputs: Outputs, bands: int
+) -> dict[str, Any]:
+    task, probabilities = scorer.task, outputs.get("probabilities")
+    if design.label is None or probabilities is None or probabilities.shape[1:] != (2,):
+        raise InputError("`calibration` needs a model that gives the probabilities of two classes")
+    predicted = np.clip(probabilities[:, 1].astype(np.float64), 0, 1)
+    found = calibrate(task.data, predicted, design.label, scorer.weights, bands)
+    if task.rank == 0:
+        known = [name for name in ("intercept", "slope") if np.isfinite(found[name])]
+        notes = [f"{name.capitalize()} {found[name]:z.2f}" for name in known]
+        with task.artifact("calibration.svg") as sink:
+            sink.write(calibration_plot(found["bands"], notes=notes))
+    return found
 
 
 def _score(scorer: Scorer, model: Model, design: DesignMatrix, outputs: Outputs) -> dict[str, Any]:

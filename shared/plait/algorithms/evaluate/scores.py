@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtri
 
 from plait import Task
 from plait.algorithms.evaluate.auc import area
@@ -53,6 +54,8 @@ class Scorer:
         if probabilities is not None:
             logs = np.log(np.maximum(probabilities.astype(np.float64), np.finfo(float).eps))
             losses["log_loss"] = -np.sum(truth * logs, axis=1)
+            misses = np.sum(probabilities**2, axis=1) - 2 * np.sum(truth * probabilities, axis=1)
+            losses["brier"] = (1 + misses) / (2 if is_binary else 1)
             if is_binary:
                 losses["rmse"] = (probabilities[:, 1] - truth[:, 1]) ** 2
         curves = self._auc(ranking, truth) if truth.shape[1] <= _MAX_CURVES else {}
@@ -64,12 +67,14 @@ class Scorer:
     def _auc(self, ranking: Floats, truth: Floats) -> dict[str, Any]:
         """With more than two classes, the mean of each one's area against the rest."""
         table = self.task.data
-        is_exact = not table.any(not table.policy.row_level)
+        is_binary, is_whole = truth.shape[1] == 2, self.weights == np.round(self.weights)
+        is_guarded, has_fractions = table.any([not table.policy.row_level, not is_whole.all()])
         areas = [
-            area(table, ranking[:, c], self.weights * [1 - truth[:, c], truth[:, c]], is_exact)
-            for c in ([1] if truth.shape[1] == 2 else range(truth.shape[1]))
+            area(table, ranking[:, c], self.weights * [1 - y, y], not is_guarded, is_binary)
+            for c, y in enumerate(truth.T)
+            if c or not is_binary
         ]
-        estimate, low, high = np.mean(areas, axis=0)
+        estimate, low, high, variance = np.mean(areas, axis=0)
         if np.isnan(estimate):
             table.warn("some class has no rows here, so there is no `auc`")
         elif high - low > _WIDE_BOUNDS:
@@ -78,4 +83,16 @@ class Scorer:
                 f"{np.floor(low * 1000) / 1000} and {np.ceil(high * 1000) / 1000}"
             )
         bounds = None if np.isnan(estimate) else [low, high]
-        return {"auc": estimate, "auc_exact": bool(high - low < 1e-13), "auc_bounds": bounds}
+        scores = {"auc": estimate, "auc_exact": bool(high - low < 1e-13), "auc_bounds": bounds}
+        if not is_binary:
+            return scores
+        if has_fractions:
+            table.warn(
+                "some weights are not whole numbers: the intervals count a weight as that many "
+                "rows, so they do not hold for sampling weights"
+            )
+        if high - low < 1e-13 and estimate in (0, 1):
+            table.warn("the scores separate the classes perfectly, so there is no `auc_ci`")
+            variance = np.nan
+        interval = np.clip(estimate + ndtri([0.025, 0.975]) * np.sqrt(variance), 0, 1)
+        return scores | {"auc_ci": interval if variance >= 0 else None}
