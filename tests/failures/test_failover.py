@@ -29,7 +29,7 @@ def test_jobs_wait_while_redis_is_read_only_and_then_give_the_same_bytes(scene):
         [failed] = [finding for finding in findings if finding.verdict == "failed"]
         assert "read-only replica; promote it" in failed.detail
         scene.outlast(1)
-        assert (running.status().attempt, new.status().attempt) == (1, 0)
+        assert (running.status().attempt, new.status().started_at) == (1, None)
     scene.assert_same_bytes(running, after="interrupted")
     scene.assert_same_bytes(new)
     assert (running.status().attempt, new.status().attempt) == (2, 1)
