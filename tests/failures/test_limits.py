@@ -61,15 +61,21 @@ def test_a_redis_that_is_full_for_a_moment_costs_nothing(scene):
     scene.assert_same_bytes(job)
 
 
+def warnings_of_redis(scene):
+    """The scene's jobs are also warned that they list a file twice."""
+    warnings = scene.submit(params={"steps": 1}).wait(60).warnings
+    return [warning for warning in warnings if "listed twice" not in warning]
+
+
 @slow
 def test_an_evicting_redis_is_warned_of_at_start_and_with_each_job(scene):
     with redis_setting(scene, "maxmemory-policy", "allkeys-lru"):
         scene.cluster.coordinator.kill()
         scene.cluster.start_coordinator()
         eventually(lambda: "evicts keys" in scene.cluster.coordinator.log.read_text())
-        (warning,) = scene.submit().wait(60).warnings
+        (warning,) = warnings_of_redis(scene)
     assert "set maxmemory-policy to noeviction" in warning
-    eventually(lambda: not scene.submit(params={"steps": 1}).wait(60).warnings, "the warning to go")
+    eventually(lambda: not warnings_of_redis(scene), "the warning to go")
 
 
 @slow
