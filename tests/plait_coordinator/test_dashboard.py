@@ -197,7 +197,7 @@ def test_a_datasets_page_sets_the_sites_side_by_side_and_shows_its_cohort(page, 
     cluster.client.put_dataset("unlike", {"parts": parts, **steps})
     [flow] = cluster.client.dataset("unlike", wait=60).flow
     page.goto(f"{cluster.url}/#/datasets/unlike")
-    expect(page.get_by_text("south lacks 'height', but has 'Height_cm'")).to_be_visible()
+    expect(page.get_by_text("unlike.csv lacks 'Height_cm', but has 'height'")).to_be_visible()
     expect(page.get_by_text("'weight' may have another unit")).to_be_visible()
     smoker = page.get_by_role("row").filter(has_text="no, yes")
     expect(smoker).to_contain_text(MARKUP)
