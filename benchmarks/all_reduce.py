@@ -1,4 +1,4 @@
-"""A float32 sum in place on loopback with one Redis, beside Gloo and then the other peers.
+"""A float32 sum in place on one host, through one Redis, beside Gloo and then the other peers.
 
 The same processes run Plait and Gloo in alternating blocks, so the machine's drift hits both alike.
 A call's time is that of the slowest rank, measured from a barrier of the same library.
@@ -6,7 +6,7 @@ A call's time is that of the slowest rank, measured from a barrier of the same l
 
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 
 import numpy as np
@@ -20,14 +20,17 @@ from plait.transport.server import LocalRedis
 
 KIB, MIB = 1 << 10, 1 << 20
 _CALLS_A_BLOCK = {4 * KIB: 40, MIB: 20, 64 * MIB: 4}
-_BLOCKS = 12
+_BLOCKS = 6
 _PEER_CALLS = {4 * KIB: 40, MIB: 20, 64 * MIB: 5}
 _OVER_FLOWER = 20
 
 
-def _time_calls(rank: int, size: int, url: str, store: str) -> dict[tuple[str, int], list[float]]:
+def _time_calls(
+    rank: int, size: int, url: str, store: str, shared_memory: bool
+) -> dict[tuple[str, int], list[float]]:
     times: dict[tuple[str, int], list[float]] = {}
-    with plait.join(url, f"time-{size}", rank=rank, size=size) as group:
+    with plait.join(url, "time", rank=rank, size=size, shared_memory=shared_memory) as group:
+        assert group.route == ("shared memory" if shared_memory else "redis")
         contenders = {"plait": (group.barrier, lambda x: group.all_reduce(x, out=x))}
         if find_spec("torch"):
             import torch
@@ -54,7 +57,7 @@ def _time_calls(rank: int, size: int, url: str, store: str) -> dict[tuple[str, i
 
 
 def _added_memory(rank: int, size: int, url: str) -> int:
-    with plait.join(url, "memory", rank=rank, size=size) as group:
+    with plait.join(url, "memory", rank=rank, size=size, shared_memory=False) as group:
         x = np.full(512 * MIB // 4, rank + 1, np.float32)
         before = peak_memory()
         group.all_reduce(x, out=x)
@@ -63,23 +66,32 @@ def _added_memory(rank: int, size: int, url: str) -> int:
         return added
 
 
-def _speed(size: int) -> Iterator[Figure]:
+def medians(size: int, shared_memory: bool, others: Iterable[str]) -> dict[tuple[str, int], float]:
+    """Milliseconds by system and bytes, for Plait, Gloo and the `others`."""
     with LocalRedis() as server, tempfile.TemporaryDirectory() as folder:
-        ranks = on_ranks(size, _time_calls, server.url, f"{folder}/store")
+        ranks = on_ranks(size, _time_calls, server.url, f"{folder}/store", shared_memory)
     median = {
         key: 1e3 * float(np.median(np.max([times[key] for times in ranks], axis=0)))
         for key in ranks[0]
     }
-    for peer in peers.NAMES:
+    for peer in others:
         for nbytes, times in peers.seconds(peer, size, _PEER_CALLS).items():
             median[peer, nbytes] = 1e3 * float(np.median(times))
+    return median
+
+
+def amount(nbytes: int) -> str:
+    return f"{nbytes // MIB} MiB" if nbytes >= MIB else f"{nbytes // KIB} KiB"
+
+
+def _speed(size: int) -> Iterator[Figure]:
+    median = medians(size, False, peers.NAMES)
     for nbytes in _CALLS_A_BLOCK:
-        amount = f"{nbytes // MIB} MiB" if nbytes >= MIB else f"{nbytes // KIB} KiB"
         # From 1 MiB up, Redis's single thread is the limit, so there is no target against Gloo.
         bounds = {"Gloo": 1.0 if nbytes < MIB else None} | dict.fromkeys(peers.NAMES)
         if nbytes == 64 * MIB:
             bounds |= {peer: 1 / _OVER_FLOWER for peer in peers.NAMES if "Flower" in peer}
-        name, ours = f"all-reduce, {size} workers, {amount}", median["plait", nbytes]
+        name, ours = f"through Redis, {size} workers, {amount(nbytes)}", median["plait", nbytes]
         for peer, bound in bounds.items():
             yield Figure(name, ours, "ms", peer, median.get((peer, nbytes)), at_most=bound)
 

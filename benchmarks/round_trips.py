@@ -28,7 +28,7 @@ ROUND_TRIP = 0.15
 
 
 def _all_reduce_seconds(rank: int, size: int, url: str) -> float:
-    with plait.join(url, "far", rank=rank, size=size) as group:
+    with plait.join(url, "far", rank=rank, size=size, shared_memory=False) as group:
         group.barrier()
         began = perf_counter()
         for _ in range(20):

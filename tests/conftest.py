@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 from plait.transport.admin import check_server
 from plait.transport.server import LocalRedis, free_port
 from plait.transport.shards import Shard
-from tests.support import images, servers
+from tests.support import images, routes, servers
 from tests.support.cluster import Cluster, TunnelUrl
 
 settings.register_profile(
@@ -25,6 +25,9 @@ settings.load_profile("plait")
 # Without cached bytecode, every process that the tests start would compile its imports anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+
+# Ranks in tests are all on one host, so they would leave Redis out of most tests of it.
+os.environ.update(routes.ENVIRONMENTS[routes.OF_THE_RUN])
 
 # The session fixtures that start a cluster. Each pytest worker that uses one starts its own.
 SHARED_CLUSTERS = {"_shared_cluster", "_shared_scene", "enrolled", "strict_study"}
@@ -131,6 +134,12 @@ def redis_url(tmp_path_factory):
 def either_pace(request, monkeypatch):
     """Ranks move in lock step when Redis is on their machine, as in tests it always is."""
     monkeypatch.setattr(Shard, "is_near", lambda _: request.param == "in lock step")
+
+
+@pytest.fixture
+def over_redis(monkeypatch):
+    """For a test of what the ranks write to each other in Redis, whatever the run's route."""
+    routes.take("redis", monkeypatch)
 
 
 @pytest.fixture(autouse=True)

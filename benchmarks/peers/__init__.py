@@ -14,12 +14,14 @@ from typing import Any
 
 _FOLDER = Path(__file__).parent
 _PYTHON = _FOLDER.parents[1] / ".venv-peers" / "bin" / "python"
+MPI_IN_SHARED_MEMORY = "Open MPI, shared memory"
 _SCRIPTS = {
     "Open MPI": ("open_mpi.py", "mpi4py"),
+    MPI_IN_SHARED_MEMORY: ("open_mpi.py", "mpi4py"),
     "Dask": ("dask_sum.py", "distributed"),
     "Flower round": ("flower_round.py", "flwr"),
 }
-# TCP like the others, not shared memory; and no spinning, since ranks may outnumber the cores.
+# TCP like the others, by default; and no spinning, since ranks may outnumber the cores.
 _MPI_SETTINGS = {
     "pml": "ob1",
     "btl": "tcp,self",
@@ -29,7 +31,7 @@ _MPI_SETTINGS = {
 }
 _PATIENCE_SECONDS = 600
 
-NAMES = tuple(_SCRIPTS)
+NAMES = tuple(name for name in _SCRIPTS if name != MPI_IN_SHARED_MEMORY)
 
 
 def _is_installed(module: str) -> bool:
@@ -46,7 +48,8 @@ def seconds(name: str, workers: int, calls: dict[int, int]) -> dict[int, list[fl
     if module == "mpi4py":
         if not shutil.which("mpirun"):
             return {}
-        settings = [word for item in _MPI_SETTINGS.items() for word in ("--mca", *item)]
+        chosen = _MPI_SETTINGS | ({"btl": "vader,self"} if name == MPI_IN_SHARED_MEMORY else {})
+        settings = [word for item in chosen.items() for word in ("--mca", *item)]
         launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", str(workers)]
         command = [*launcher, *settings, *command]
     return {int(size): times for size, times in _run(name, command).items()}

@@ -18,6 +18,7 @@ def far_url():
         yield relay.reroute(redis.url)
 
 
+@pytest.mark.usefixtures("over_redis")
 def test_a_small_sum_is_one_write_and_one_read_however_the_ranks_arrive(far_url, monkeypatch):
     sends, send = [], RespConnection.send
     monkeypatch.setattr(RespConnection, "send", lambda *args: sends.append(1) or send(*args))

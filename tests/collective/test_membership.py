@@ -1,11 +1,8 @@
 """Ranks that leave, raise, die or come back."""
 
 import signal
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -23,31 +20,7 @@ from plait.errors import (
 from plait.transport.admin import delete_group
 from plait.transport.server import free_port
 from plait.transport.shards import find_shards
-from tests.support.ranks import keys_of, new_name, outcomes_of, run_ranks
-
-
-@contextmanager
-def rank_process(url, name, rank, size, body):
-    """A rank in a process of its own; `body` is Python that may use `group`."""
-    program = (
-        "import ctypes, os, signal, numpy as np, plait\n"
-        f"group = plait.join({url!r}, {name!r}, rank={rank}, size={size})\n{body}"
-    )
-    with subprocess.Popen([sys.executable, "-c", program]) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-def first_ranks(url, name, count, size, body):
-    def run(rank):
-        with plait.join(url, name, rank=rank, size=size) as group:
-            return body(group)
-
-    with ThreadPoolExecutor(count) as pool:
-        ranks = [pool.submit(run, rank) for rank in range(count)]
-    return [rank.exception() or rank.result() for rank in ranks]
+from tests.support.ranks import keys_of, new_name, outcomes_of, rank_process, run_ranks, some_ranks
 
 
 @pytest.mark.parametrize(("error", "why"), [(None, "left"), (KeyError("cell"), "raised KeyError")])
@@ -68,6 +41,7 @@ def test_the_others_name_a_rank_that_goes_but_not_its_errors_text(redis_url, err
 
 
 @pytest.mark.smoke
+@pytest.mark.usefixtures("over_redis")
 def test_a_rank_killed_in_the_middle_of_a_reduction_is_named_by_all(redis_url):
     name = new_name()
     dies_at_its_tenth_write = (
@@ -78,7 +52,9 @@ def test_a_rank_killed_in_the_middle_of_a_reduction_is_named_by_all(redis_url):
         "group.all_reduce(np.ones(2_000_000))"
     )
     with rank_process(redis_url, name, 3, 4, dies_at_its_tenth_write) as process:
-        outcomes = first_ranks(redis_url, name, 3, 4, lambda g: g.all_reduce(np.ones(2_000_000)))
+        outcomes = some_ranks(
+            redis_url, name, range(3), 4, lambda g: g.all_reduce(np.ones(2_000_000))
+        )
         assert process.wait() == -signal.SIGKILL
     assert [(type(e), e.rank, e.why) for e in outcomes] == [(PeerError, 3, "died")] * 3
     assert keys_of(redis_url, name) == []
@@ -103,7 +79,7 @@ def test_a_rank_that_holds_the_gil_is_awaited_and_not_taken_for_dead(redis_url):
     # A call through PyDLL keeps the GIL.
     busy = "ctypes.PyDLL(None).sleep(3); group.all_reduce(1); group.close()"
     with rank_process(redis_url, name, 1, 2, busy) as process:
-        assert first_ranks(redis_url, name, 1, 2, body) == [2]
+        assert some_ranks(redis_url, name, [0], 2, body) == [2]
         assert process.wait() == 0
     assert awaited == {1}
 

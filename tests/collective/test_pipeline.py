@@ -2,7 +2,7 @@
 
 import pytest
 
-from plait.collective import pipeline
+from plait.collective.routes import pipeline
 
 
 def smallest_safe_window(rounds, depth, lag):

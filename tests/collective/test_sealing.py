@@ -17,6 +17,8 @@ from plait.transport.server import LocalRedis
 from tests.support.proxy import CuttingProxy
 from tests.support.ranks import new_name, outcomes_of, run_ranks, sealing
 
+pytestmark = pytest.mark.usefixtures("over_redis")
+
 PLANTED = np.float32(1234.5678)
 LONG = 400_000
 

@@ -1,7 +1,10 @@
 """Runs a function on every rank of a new group, each in a thread."""
 
+import subprocess
+import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import plait
 from plait.errors import PeerError
@@ -50,3 +53,29 @@ def run_ranks(url, size, body, *, name=None, **options):
         raise min(errors, key=lambda error: isinstance(error, PeerError))
     assert keys_of(url if isinstance(url, str) else url[0], name) == []
     return outcomes
+
+
+@contextmanager
+def rank_process(url, name, rank, size, body, before=""):
+    """A rank in a process of its own. `body` is Python that may use `group`."""
+    program = (
+        f"import ctypes, os, signal, numpy as np, plait\n{before}\n"
+        f"group = plait.join({url!r}, {name!r}, rank={rank}, size={size})\n{body}"
+    )
+    with subprocess.Popen([sys.executable, "-c", program]) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def some_ranks(url, name, ranks, size, body):
+    """`outcomes_of` these ranks. The others are in a `rank_process`."""
+
+    def run(rank):
+        with plait.join(url, name, rank=rank, size=size) as group:
+            return body(group)
+
+    with ThreadPoolExecutor(len(ranks)) as pool:
+        running = [pool.submit(run, rank) for rank in ranks]
+    return [rank.exception() or rank.result() for rank in running]

@@ -82,7 +82,7 @@ class Reporter:
             columns=[clean(name) for name in source.columns_read] if source else [],
             sums=self.sums,
             revealed=[clean(what) for what in self.group.revealed] if self.group else [],
-            bytes_to_redis=self.group.bytes_sent if self.group else 0,
+            bytes_to_redis=self.group.channels.bytes_sent if self.group else 0,
             bytes_to_coordinator=dict(self.uploaded),
         )
         return None if self._usage_told == before else self._usage_told

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from plait.collective.communicator import Communicator, mismatch
-from plait.collective.reduction import UFUNCS, Array, ChunkPlan, Reduction, result_dtype, wire_dtype
+from plait.collective.reduction import UFUNCS, Array, Reduction, result_dtype
 from plait.errors import InputError
 from plait.transport.values import is_plain_array, memory_of
 
@@ -78,64 +78,48 @@ def dtype_and_shape(heads: dict[int, dict[str, Any]]) -> tuple[np.dtype[Any], tu
 
 
 class AllReduce:
-    """One rank's all-reduces. Calls tend to repeat, so it caches the last one's buffers."""
+    """One rank's all-reduces. Calls tend to repeat, so it keeps the last one's `Reduction`."""
 
     def __init__(self, calls: Communicator) -> None:
-        self._calls = calls
+        self._calls, self._everyone = calls, list(range(calls.size))
         self._limit = _INLINE_BYTES // (calls.size - 1) if calls.others else math.inf
-        self._last: tuple[object, ChunkPlan] | None = None
+        self._last: tuple[object, Reduction] | None = None
+
+    def _reduction(self, *kind: Any) -> Reduction:
+        if self._last is None or self._last[0] != kind:
+            self._last = (kind, Reduction(*kind))
+        return self._last[1]
 
     @np.errstate(all="ignore")
     def __call__(
         self, x: Array | None, op: str, out: Array | None, wire: str | None
     ) -> Array | None:
         """Reduce what `prepare` returned."""
-        try:
-            return self._reduce(x, op, out, wire)
-        finally:
-            if self._last is not None:
-                self._last[1].release_arrays()
-
-    def _plan(
-        self, op: str, wire: str | None, dtype: np.dtype[Any], length: int, contributors: list[int]
-    ) -> ChunkPlan:
-        kind = (op, wire, dtype, length, contributors)
-        if self._last is None or self._last[0] != kind:
-            reduction = Reduction(op, dtype, wire, contributors)
-            self._last = (kind, ChunkPlan(self._calls.pipeline, reduction, length))
-        return self._last[1]
-
-    def _reduce(
-        self, x: Array | None, op: str, out: Array | None, wire: str | None
-    ) -> Array | None:
         calls = self._calls
         what = f"all_reduce({op})" if wire is None else f"all_reduce({op}, wire={wire})"
-        head = {} if x is None else {"dtype": x.dtype.str, "shape": x.shape}
-        if x is not None and x.nbytes <= self._limit:
-            inline = x.astype(wire_dtype(x.dtype, wire), copy=False)
-            posts = calls.handshake(what, head, memory_of(inline))
-        elif x is not None and calls.is_optimistic:
-            result = working_array(out, x.shape, result_dtype(x.dtype, op))
-            plan = self._plan(op, wire, x.dtype, x.size, list(range(calls.size)))
-            stages = plan.stages(x, result)
-            posts = calls.run_optimistically(what, head, plan.first_owners, plan.rounds, stages)
-            if not posts:
-                return deliver(result, out)
+        if x is None:
+            posts = calls.handshake(what, {})
         else:
-            posts = calls.handshake(what, head)
+            head = {"dtype": x.dtype.str, "shape": x.shape}
+            result, x = working_array(out, x.shape, result_dtype(x.dtype, op)), x.reshape(-1)
+            reduction = self._reduction(op, x.dtype, wire, self._everyone)
+            if x.nbytes <= self._limit and not calls.route.prefers_chunks(reduction, len(x)):
+                posts = calls.handshake(what, head, memory_of(reduction.term(x)))
+            else:
+                posts = calls.handshake_and_reduce(what, head, reduction, x, result.reshape(-1))
+                if not posts:
+                    return deliver(result, out)
         if not (contributors := [rank for rank, (head, _) in enumerate(posts) if "dtype" in head]):
             return None
         dtype, shape = dtype_and_shape({rank: posts[rank].head for rank in contributors})
-        if x is None and out is not None:
-            check_out(out, shape, result_dtype(dtype, op))
-        result = working_array(out, shape, result_dtype(dtype, op))
-        flat = result.reshape(-1)
-        if flat.size * dtype.itemsize <= self._limit:
-            reduction = Reduction(op, dtype, wire, contributors)
+        if x is None:
+            if out is not None:
+                check_out(out, shape, result_dtype(dtype, op))
+            x, result = np.empty(0, dtype), working_array(out, shape, result_dtype(dtype, op))
+        reduction, flat = self._reduction(op, dtype, wire, contributors), result.reshape(-1)
+        if posts[contributors[0]].data:
             terms = (np.frombuffer(posts[rank].data, reduction.term_dtype) for rank in contributors)
             reduction.fold(terms, flat)
-        else:
-            plan = self._plan(op, wire, dtype, flat.size, contributors)
-            own = np.empty(0, dtype) if x is None else x
-            calls.run(plan.rounds, plan.stages(own, result))
+        elif len(flat):
+            calls.route.reduce(calls.number, reduction, x, flat)
         return deliver(result, out)

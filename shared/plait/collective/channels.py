@@ -26,6 +26,8 @@ class Channels:
         self.record: Callable[[str, str, Mapping[str, Any]], None] = lambda *_: None
         """Stores a document, by kind and name, with the job that the group belongs to, if any."""
         self.collective_seconds = 0.0
+        self.bytes_shared = 0
+        """What this rank has written to shared memory. `bytes_sent` counts only Redis."""
         self.tail_lags: dict[str, int] = {}
         self._writers: dict[str, StreamWriter] = {}
         self._monitors: list[WaitMonitor] = []

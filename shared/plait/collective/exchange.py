@@ -1,17 +1,13 @@
-"""Collectives that move values unchanged: broadcast, all-gather and scatter.
-
-A rank with nothing to send still writes an empty chunk each round, so that the senders know how far
-it has read.
-"""
+"""Collectives that move values unchanged: broadcast, all-gather and scatter."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from plait.collective.communicator import Communicator
-from plait.collective.pipeline import EMPTY, Read, Stage, chunk_bytes
+from plait.collective.routes.pipeline import EMPTY
 from plait.transport import values
 from plait.transport.keys import Stream
 
@@ -49,32 +45,6 @@ class Payload(NamedTuple):
 NOTHING = Payload({"size": 0}, memoryview(b""))
 
 
-def _move(
-    calls: Communicator,
-    outgoing: dict[int | None, memoryview],
-    incoming: dict[Stream, memoryview],
-    longest: int,
-    size: int,
-) -> None:
-    def chunk(data: memoryview, round_no: int) -> memoryview:
-        return data[round_no * size : (round_no + 1) * size]
-
-    def send(round_no: int) -> None:
-        for reader, data in outgoing.items():
-            calls.pipeline.send(reader, round_no, chunk(data, round_no))
-
-    def reads(round_no: int) -> Iterator[Read]:
-        for stream, data in incoming.items():
-            yield stream.writer, stream.reader, chunk(data, round_no)
-
-    def take(_: int) -> None:
-        for _stream in incoming:
-            calls.pipeline.take()
-
-    if longest and calls.others:
-        calls.run(-(-longest // size), [Stage(send), Stage(take, reads)])
-
-
 def gather(calls: Communicator, what: str, own: Payload) -> list[Payload]:
     """Every rank's payload. This rank's is a copy, as it is on the other ranks."""
     is_inline = len(own.data) <= _INLINE_BYTES
@@ -91,9 +61,9 @@ def gather(calls: Communicator, what: str, own: Payload) -> list[Payload]:
             payloads.append(Payload.allocate(meta))
             incoming[Stream(rank)] = payloads[-1].data
     large = [len(payload.data) for payload in payloads if len(payload.data) > _INLINE_BYTES]
-    if large:
+    if large and calls.others:
         outgoing = own.data[:0] if is_inline else own.data
-        _move(calls, {None: outgoing}, incoming, max(large), chunk_bytes(len(large)))
+        calls.route.move(calls.number, {None: outgoing}, incoming, max(large), len(large))
     return payloads
 
 
@@ -110,5 +80,6 @@ def scatter(calls: Communicator, what: str, root: int, pieces: Sequence[Payload]
     else:
         incoming[Stream(root, me)] = mine.data
     longest = max((meta["size"] for rank, meta in enumerate(metas) if rank != root), default=0)
-    _move(calls, outgoing, incoming, longest, chunk_bytes(max(len(calls.others), 1)))
+    if longest:
+        calls.route.move(calls.number, outgoing, incoming, longest, len(calls.others))
     return mine

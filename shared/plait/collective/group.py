@@ -18,7 +18,8 @@ from plait.collective.exchange import NOTHING, Payload
 from plait.collective.introductions import introduce
 from plait.collective.masked import MaskedReduce
 from plait.collective.membership import Membership
-from plait.collective.pipeline import network_lag
+from plait.collective.routes import choice
+from plait.collective.routes.streams import StreamRoute
 from plait.errors import InputError, MismatchError, UsageError
 from plait.secure.handshake import Handshake, Member, Participant
 from plait.transport.keys import Keys
@@ -50,6 +51,7 @@ def join(
     attempt: int = 0,
     secure: bool = False,
     member: Member | None = None,
+    shared_memory: bool = True,
 ) -> "Group":
     """Join the group `name` on the Redis at `url`, and wait until all `size` ranks have.
 
@@ -58,6 +60,9 @@ def join(
 
     If any rank sets `secure`, frames are encrypted and no rank sees another's term of a sum. That
     takes at least 3 ranks. A `plait.secure.Member` names this rank's site and the sites it trusts.
+
+    Ranks that are all on one host, of one user and of one site run their collectives through shared
+    memory, unless any of them turns `shared_memory` off. The results are the same.
 
         with plait.join("redis://127.0.0.1:6379", "run-7", rank=rank, size=2) as group:
             total = group.all_reduce(np.ones(3))  # [2. 2. 2.] on both ranks
@@ -75,8 +80,10 @@ def join(
             "member=plait.secure.Member(site, job, seal=True)"
         )
     attempt = _whole("attempt", attempt, 0)
-    handshake = Handshake(name, attempt, rank, member or Member("", b""), bool(secure))
-    membership = Membership(url, Keys(name, attempt), rank, size, timeout, handshake.offer)
+    keys, member = Keys(name, attempt), member or Member("", b"")
+    handshake = Handshake(name, attempt, rank, member, bool(secure))
+    offer = handshake.offer | choice.offer(keys, member, bool(shared_memory and not secure))
+    membership = Membership(url, keys, rank, size, timeout, offer)
     with ExitStack() as on_error:
         group = on_error.enter_context(Group(membership))
         try:
@@ -89,7 +96,7 @@ def join(
 
 
 class Group:
-    """Ranks that talk through Redis streams. All make the same calls in the same order.
+    """Ranks that meet in Redis. All make the same calls in the same order.
 
     After a `GroupError` the group is unusable. After a `MismatchError` it still works.
     """
@@ -98,9 +105,8 @@ class Group:
         self.name, self.rank, self.size = membership.keys.group, membership.rank, membership.size
         self.channels = Channels(membership)
         self._lock = threading.Lock()
-        writer = self.channels.writer("collective")
-        reader = self.channels.reader("collective", writer)
-        self._calls = Communicator(self.rank, self.size, writer, reader)
+        self._streams = StreamRoute(self.channels)
+        self._calls = Communicator(self.rank, self.size, self._streams)
         self._all_reduce = all_reduce.AllReduce(self._calls)
         self._masked: MaskedReduce | None = None
         self._is_secure = False
@@ -113,12 +119,9 @@ class Group:
 
     def _introduce(self, handshake: Handshake) -> None:
         membership = self.channels.membership
-        introductions = introduce(self._calls, membership, handshake)
+        introductions = introduce(self._calls, self._streams, membership, handshake)
         self.members = [Participant(other.site, dict(other.about)) for other in introductions]
-        if all(other.is_near for other in introductions):
-            self._calls.pipeline.lag = 0
-        else:
-            self._calls.pipeline.lag = network_lag(self.size, membership.longest_round_trip)
+        self._calls.route = choice.choose(self._calls, self._streams, self.channels, introductions)
         if membership.session is not None:
             self._masked = MaskedReduce(self._calls, membership.session)
         if any(other.wants_secure_mode for other in introductions):
@@ -166,8 +169,13 @@ class Group:
 
     @property
     def bytes_sent(self) -> int:
-        """How much this rank has written to Redis, heads included."""
-        return self.channels.bytes_sent
+        """How much this rank has written to Redis or to shared memory, heads included."""
+        return self.channels.bytes_sent + self.channels.bytes_shared
+
+    @property
+    def route(self) -> str:
+        """How a large all-reduce would travel now: "redis", "reducer" or "shared memory"."""
+        return self._calls.route.name
 
     @property
     def waiting_for(self) -> list[int]:

@@ -10,6 +10,7 @@ from plait.collective import exchange
 from plait.collective.communicator import Communicator
 from plait.collective.exchange import Payload
 from plait.collective.membership import Membership
+from plait.collective.routes.streams import StreamRoute
 from plait.errors import MismatchError, SecurityError
 from plait.secure.handshake import Handshake, Introduction, check_same_job
 
@@ -25,7 +26,11 @@ def _in_the_open(calls: Communicator, own: Introduction) -> list[Introduction]:
 
 
 def _sealed(
-    calls: Communicator, membership: Membership, handshake: Handshake, is_near: bool
+    calls: Communicator,
+    streams: StreamRoute,
+    membership: Membership,
+    handshake: Handshake,
+    is_near: bool,
 ) -> list[Introduction]:
     try:
         own = handshake.seal_introduction(membership.offers, is_near)
@@ -36,12 +41,12 @@ def _sealed(
         raise
     posts = calls.handshake(_SEALED_JOIN, {}, own)
     session = handshake.open_introductions([bytes(post.data) for post in posts])
-    calls.seal_with(membership.use_keys(session))
+    streams.seal_with(membership.use_keys(session))
     return handshake.introductions
 
 
 def introduce(
-    calls: Communicator, membership: Membership, handshake: Handshake
+    calls: Communicator, streams: StreamRoute, membership: Membership, handshake: Handshake
 ) -> Sequence[Introduction]:
     """Every rank's introduction. If any asked for sealing, `membership` has keys afterwards."""
     is_near = all(shard.is_near() for shard in membership.shards)
@@ -49,7 +54,7 @@ def introduce(
     calls.number += 1
     try:
         if is_sealed:
-            introductions = _sealed(calls, membership, handshake, is_near)
+            introductions = _sealed(calls, streams, membership, handshake, is_near)
         else:
             introductions = _in_the_open(calls, handshake.introduction(is_near))
     except MismatchError:

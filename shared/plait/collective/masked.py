@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from plait.collective.all_reduce import (
-    AllReduce,
     check_out,
     deliver,
     dtype_and_shape,
     working_array,
 )
 from plait.collective.communicator import Communicator
-from plait.collective.reduction import Array, result_dtype
+from plait.collective.reduction import Array, Reduction, result_dtype
 from plait.secure.session import SessionKeys, Words
 from plait.secure.sums import FloatSums, secure_any, sum_integers
+from plait.transport.frames import Frame
 from plait.transport.values import memory_of
 
 # Words go with the handshake if a rank then reads at most this much. It is more than for a plain
@@ -41,7 +41,7 @@ class MaskedReduce:
     def __init__(self, calls: Communicator, keys: SessionKeys) -> None:
         self._calls, self._keys = calls, keys
         self._limit = _INLINE_BYTES // (calls.size - 1) if calls.others else math.inf
-        self._in_chunks = AllReduce(calls)
+        self._reductions: dict[np.dtype[Any], Reduction] = {}
         self._floats = FloatSums(calls.size)
         self._what, self._step = "", 0
         self._head: dict[str, Any] = {}
@@ -80,24 +80,32 @@ class MaskedReduce:
     def _handshake(self, data: bytes | memoryview) -> list[memoryview]:
         """Every rank's `data`, once it is known that their arguments match."""
         posts = self._calls.handshake(self._what, self._head, data)
+        self._end_step(posts)
+        return [post.data for post in posts]
+
+    def _end_step(self, posts: list[Frame]) -> None:
         self._step += 1
         if heads := {rank: head for rank, (head, _) in enumerate(posts) if "dtype" in head}:
             dtype, shape = dtype_and_shape(heads)
             if len(heads) < len(posts):
                 raise _SomePassedNone(dtype, shape, len(heads))
-        return [post.data for post in posts]
 
     def _add(self, words: Words) -> Words:
-        is_inline = words.nbytes <= self._limit
-        if not is_inline and self._step == 0:
+        calls, is_small = self._calls, words.nbytes <= self._limit
+        if not is_small and self._step == 0:
             self._handshake(b"")
-        assumed = () if self._calls.assumption is None else (self._calls.assumption,)
-        self._keys.mask(words, self._calls.number, self._step, self._what, self._head, *assumed)
-        if not is_inline:
-            self._step += 1
-            self._in_chunks(words, "sum", words, None)
-            return words
-        total = np.zeros_like(words)
-        for term in self._handshake(memory_of(words)):
-            total += np.frombuffer(term, words.dtype)
-        return total
+        assumed = () if calls.assumption is None else (calls.assumption,)
+        self._keys.mask(words, calls.number, self._step, self._what, self._head, *assumed)
+        if (reduction := self._reductions.get(words.dtype)) is None:
+            reduction = Reduction("sum", words.dtype, None, list(range(calls.size)), is_masked=True)
+            self._reductions[words.dtype] = reduction
+        if is_small and not calls.route.prefers_chunks(reduction, len(words)):
+            total = np.zeros_like(words)
+            for term in self._handshake(memory_of(words)):
+                total += np.frombuffer(term, words.dtype)
+            return total
+        posts = calls.handshake_and_reduce(self._what, self._head, reduction, words, words)
+        self._end_step(posts)
+        if posts:
+            calls.route.reduce(calls.number, reduction, words, words)
+        return words
