@@ -1,8 +1,10 @@
 """A segment of memory that the ranks on one host share, and how they get it.
 
 Each rank has a *slot* in each of two sets. It writes its slot in one set while it reads the others'
-in the other, and `swap` exchanges the sets once all ranks have called it. Ranks wake each other
-through an eventfd each, and those system calls also order their reads after the others' writes.
+in the other, and `swap` exchanges the sets once all ranks have called it. For that each rank takes a
+*ticket* from a semaphore, which has one too few. The rank that gets none is the last: it puts the
+tickets back and wakes the others. All of this uses eventfds, whose system calls also order a rank's
+reads after the others' writes, on any processor.
 
 The segment is a file without a name, so the kernel frees it when the last rank ends, however that
 comes about. Rank 0 makes it, and passes it over a Unix socket to processes of its own user.
@@ -71,8 +73,9 @@ def new_segment(size: int) -> Iterator[str]:
         # Without this, a lack of room would show only later, as a SIGBUS.
         os.posix_fallocate(file.fileno(), 0, _segment_bytes(size))
         descriptors = [file.fileno()]
-        for _ in range(size):
-            descriptors.append(os.eventfd(0))
+        tickets = (size - 1, os.EFD_SEMAPHORE | os.EFD_NONBLOCK)
+        for count, flags in [*[(0, 0)] * size, tickets]:
+            descriptors.append(os.eventfd(count, flags | os.EFD_CLOEXEC))
             stack.callback(os.close, descriptors[-1])
         listener = stack.enter_context(socket.socket(socket.AF_UNIX))
         address = secrets.token_hex(16)
@@ -89,11 +92,11 @@ def _fetch(address: str, size: int) -> tuple[mmap.mmap, list[int]]:
         connection.connect(f"\0plait-{address}")
         if not _is_own_user(connection):
             raise PermissionError("the segment belongs to another user")
-        descriptors = socket.recv_fds(connection, 1, 1 + size)[1]
+        descriptors = socket.recv_fds(connection, 1, size + 2)[1]
         for descriptor in descriptors:
             on_error.callback(os.close, descriptor)
             os.set_inheritable(descriptor, False)
-        if len(descriptors) != 1 + size:
+        if len(descriptors) != size + 2:
             raise OSError("the segment was not handed over")
         memory = mmap.mmap(descriptors[0], _segment_bytes(size))
         on_error.pop_all()
@@ -118,36 +121,42 @@ class Segment:
         self._sets = [slots[:size], slots[size:]]
         self._swaps_by_rank = memory[2 * size * step :].cast("q")
         self.own, self.slots = self._sets[0][rank], self._sets[1]
-        self._swaps = self._missing = 0
-        self._others_events = [event for at, event in enumerate(self._events) if at != rank]
+        self._swaps = 0
+        self._others_events = [self._events[other] for other in range(size) if other != rank]
+        self._tickets = self._events[size]
         self._poll = select.poll()
         self._poll.register(self._events[rank], select.POLLIN)
         self._lock = threading.RLock()
 
     def swap(self) -> None:
-        """Wait for all ranks.
-
-        A quick rank's signal for the next swap may be counted in place of a slow one's for this.
-        That is sound, since the quick rank got past this swap only once all had come to it.
-        """
+        """Wait for all ranks."""
         with self._lock:
             if not self._events:
                 raise UsageError("the group is closed")
-            for event in self._others_events:
-                os.eventfd_write(event, 1)
+            try:
+                has_ticket = os.eventfd_read(self._tickets)
+            except BlockingIOError:
+                has_ticket = False
+                os.eventfd_write(self._tickets, len(self._others_events))
+                for event in self._others_events:
+                    os.eventfd_write(event, 1)
             self._swaps_by_rank[self._rank] = self._swaps = self._swaps + 1
-            self._missing += len(self._others_events)
-            silent = 0.0
-            while self._missing > 0:
-                if self._poll.poll(1000 * _TICK_SECONDS):
-                    self._missing -= os.eventfd_read(self._events[self._rank])
-                    silent = 0.0
-                elif late := [r for r, n in enumerate(self._swaps_by_rank) if n < self._swaps]:
-                    began = monotonic()
-                    self._on_idle(late, silent + _TICK_SECONDS)
-                    silent += _TICK_SECONDS + monotonic() - began
+            if has_ticket:
+                self._wait()
             turn = self._swaps % 2
             self.own, self.slots = self._sets[turn][self._rank], self._sets[1 - turn]
+
+    def _wait(self) -> None:
+        silent, was_late = 0.0, None
+        while not self._poll.poll(1000 * _TICK_SECONDS):
+            late = [rank for rank, swaps in enumerate(self._swaps_by_rank) if swaps < self._swaps]
+            if was_late not in (None, late):  # A rank has come, which ends the silence.
+                silent = 0.0
+            began, was_late = monotonic(), late
+            if late:
+                self._on_idle(late, silent + _TICK_SECONDS)
+            silent += _TICK_SECONDS + monotonic() - began
+        os.eventfd_read(self._events[self._rank])
 
     def close(self) -> None:
         """Safe from any thread. The memory is unmapped once nothing refers to it."""
