@@ -32,12 +32,13 @@ def test_a_small_sum_is_one_write_and_one_read_however_the_ranks_arrive(far_url,
     assert len(sends) == 4 * 2 * 2  # the ranks' introductions, and the sum
 
 
+@pytest.mark.usefixtures("over_redis")
 def test_one_far_rank_makes_all_ranks_keep_more_chunks_in_flight():
     x = np.arange(5_000_000.0)  # More than the window, so that entries are trimmed.
 
     def body(group):
         assert (group.all_reduce(x * (group.rank + 1)) == 3 * x).all()
-        return group._calls.pipeline.lag
+        return group._streams.pipeline.lag
 
     with LocalRedis() as redis, DelayingRelay(redis.port, round_trip=0.1) as relay:
         near, far = run_ranks([redis.url, relay.reroute(redis.url)], 2, body)
