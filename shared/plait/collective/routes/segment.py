@@ -1,8 +1,8 @@
 """A segment of memory that the ranks on one host share, and how they get it.
 
 Each rank has a *slot* in each of two sets. It writes its slot in one set while it reads the others'
-in the other, and `swap` exchanges the sets once all ranks have called it. For that each rank takes a
-*ticket* from a semaphore, which has one too few. The rank that gets none is the last: it puts the
+in the other, and `swap` exchanges the sets once all ranks have called it. For that each rank takes
+a *ticket* from a semaphore, which has one too few. The rank that gets none is the last: it puts the
 tickets back and wakes the others. All of this uses eventfds, whose system calls also order a rank's
 reads after the others' writes, on any processor.
 
