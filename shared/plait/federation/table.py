@@ -113,6 +113,11 @@ class FederatedTable:
         return self.gate.is_pooled
 
     @property
+    def is_secure(self) -> bool:
+        """Whether sums hide each site's term. That ends if too few sites have rows in use."""
+        return self.gate.is_secure
+
+    @property
     def limits(self) -> Policy:
         """The limits by which to withhold: this site's, or if `is_pooled` the sites' strictest."""
         return self.gate.limits
@@ -286,6 +291,8 @@ class FederatedTable:
         key: along the axis "columns", a column that must be equal in all parts.
         cluster: a column that groups rows into `clusters`. It may be one of the identifiers.
         by: a column or an expression, for `subgroups`. The policy judges each of them.
+        extras: further columns or expressions of numbers, given for the same rows.
+        strata: columns or expressions of any type, whose values are given as they are.
         missing: "error" (the default for a list), "drop" (for a formula), "keep" as NaN, or
             "impute" the pooled mean or most common level.
         categorical: columns of numbers to treat as factors.
@@ -390,7 +397,7 @@ class FederatedTable:
     ) -> None:
         if request.options.key is not None and self.axis == "columns":
             compare_keys(self.gate, self.columns, request.options.key)
-        variables = [*request.predictors, *request.row_variables, *filter(None, [request.by])]
+        variables = [*request.predictors, *request.row_variables, *request.groupings]
         if request.cluster and not selection.is_stored(request.cluster):
             variables.append(request.cluster)
         selection.load(variables, self._expanded_conditions(), dates)
@@ -398,7 +405,7 @@ class FederatedTable:
             selection.load_ids(request.cluster)
 
     def _select_rows(self, selection: RowSelection, request: MatrixRequest) -> list[RowCounts]:
-        needed = [*request.row_variables, *filter(None, [request.by])]
+        needed = [*request.row_variables, *request.groupings]
         counts = select_rows(selection, request, needed)
         self._cohort.last_use = selection.chosen, selection.kept
         return hide_complements(counts) if self._cohort.steps else counts

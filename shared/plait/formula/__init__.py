@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 
 from plait.formula.evaluate import type_of
-from plait.formula.expression import parse_expression
+from plait.formula.expression import Scanner, parse_expression, read_expression
+from plait.formula.terms import parse_formula
 from plait.spec.read import ColumnType
 
-__all__ = ["expression_type"]
+__all__ = ["Scanner", "expression_type", "parse_formula", "read_expression"]
 
 
 def expression_type(source: str, types: Mapping[str, ColumnType]) -> ColumnType:

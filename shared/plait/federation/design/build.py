@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
+import polars as pl
 
 from plait.arrays import Block, Floats, Mask, rescale
 from plait.errors import DataError, InputError, PolicyError, UsageError
@@ -56,7 +57,8 @@ class DesignMatrix(FederatedMatrix):
     `label`, `weights` and `offset` have an entry for each row of `local`, or are None. A label
     that is a factor is given as positions in `encoding.label.levels`. `kept` marks the rows of
     this part that are used, and `counts` has an entry for each rank. The options `cluster` and
-    `by` give `clusters` and `subgroups`.
+    `by` give `clusters` and `subgroups`. `extras` and `strata` have a column for each that was
+    asked for.
     """
 
     encoding: Encoding
@@ -65,6 +67,8 @@ class DesignMatrix(FederatedMatrix):
     offset: Floats | None
     kept: Mask
     counts: list[RowCounts]
+    extras: list[Floats]
+    strata: list[pl.Series]
     clusters: Clusters | None = None
     by: str | None = None
     is_by_site: bool = False
@@ -172,6 +176,17 @@ def build_design(
         label = _row_values(selection, formula.response, encoding.label)
     weights = _row_values(selection, request.weights)
     offsets = [_row_values(selection, variable) for variable in formula.offsets]
+    for variable in request.extras:
+        if selection.kinds[variable] not in ("number", "boolean"):
+            raise InputError(
+                f"{variable.label!r} must be a number or a condition, and is "
+                f"{selection.kinds[variable]}; compare it with ==, or for dates use days_between()"
+            )
+    extras = [np.asarray(selection.values[variable], np.float64) for variable in request.extras]
+    strata = [
+        values if isinstance(values, pl.Series) else pl.Series(values + 0.0)
+        for values in map(selection.values.__getitem__, request.strata)
+    ]
     values = {
         at: selection.values.pop(variable)
         for at, variable in enumerate(request.predictors)
@@ -179,11 +194,11 @@ def build_design(
     }
     with _at(gate.site):
         local = mine.build(values, selection.plain, rows, unknown)
-    row_variables = [values for values in (label, weights, *offsets) if values is not None]
+    row_variables = [values for values in (label, weights, *offsets, *extras) if values is not None]
     check_block(gate, request, mine, local, row_variables)
     design = DesignMatrix(gate, local, layout, split=int(selection.by_columns))
     design.encoding, design.kept, design.counts = encoding, selection.kept, counts
-    design.label, design.weights = label, weights
+    design.label, design.weights, design.extras, design.strata = label, weights, extras, strata
     design.offset = np.sum(np.array(offsets), axis=0) if offsets else None
     return design
 

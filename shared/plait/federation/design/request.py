@@ -21,6 +21,8 @@ class MatrixOptions:
     key: str | None = None
     cluster: str | None = None
     by: str | None = None
+    extras: Sequence[str] = ()
+    strata: Sequence[str] = ()
     missing: Missing | None = None
     categorical: Sequence[str] = ()
     bins: Mapping[str, int | Sequence[float]] = field(default_factory=dict)
@@ -42,6 +44,8 @@ class MatrixRequest:
     plain: Sequence[str] = ()
     cluster: Variable | None = None
     by: Variable | None = None
+    extras: tuple[Variable, ...] = ()
+    strata: tuple[Variable, ...] = ()
 
     @property
     def predictors(self) -> list[Variable]:
@@ -49,8 +53,14 @@ class MatrixRequest:
 
     @property
     def row_variables(self) -> list[Variable]:
-        """What goes with each row beside the matrix: the label, the weight and the offsets."""
-        return [v for v in (self.formula.response, self.weights, *self.formula.offsets) if v]
+        """What goes with each row beside the matrix: the label, weight, offsets and extras."""
+        beside = self.formula.response, self.weights, *self.formula.offsets, *self.extras
+        return [variable for variable in beside if variable]
+
+    @property
+    def groupings(self) -> list[Variable]:
+        """The variables that only divide the rows: `by` and the strata."""
+        return [variable for variable in (self.by, *self.strata) if variable]
 
     def with_variables(self, change: Callable[[Variable], Variable]) -> "MatrixRequest":
         formula = self.formula
@@ -69,6 +79,8 @@ class MatrixRequest:
             weights=self.weights and changed[self.weights],
             cluster=self.cluster and change(self.cluster),
             by=self.by and change(self.by),
+            extras=tuple(changed[extra] for extra in self.extras),
+            strata=tuple(map(change, self.strata)),
         )
 
     @property
@@ -115,6 +127,14 @@ def parse_request(
     if (cluster or by) and selection.by_columns:
         raise InputError("`cluster` and `by` need a dataset that is split by rows")
     reserved = [variable for variable in (label, weights, offset, key, cluster, by) if variable]
+    extras, strata = (
+        tuple(filter(None, (column_or_expression(selection, text, "expression") for text in texts)))
+        for texts in (options.extras, options.strata)
+    )
+    if (extras or strata) and selection.by_columns:
+        raise InputError("`extras` and `strata` need a dataset that is split by rows")
+    strata = tuple(replace(variable, factor=True) for variable in strata)
+    reserved += [*extras, *strata]
     taken = {selection.resolve(name) for v in reserved for name in names_in(v.expression)}
     others = [name for name in selection.columns.names if name not in taken]
 
@@ -147,4 +167,4 @@ def parse_request(
         label = replace(label, factor=True)
     offsets = (*formula.offsets, *([offset] if offset else []))
     formula = replace(formula, response=label, offsets=offsets)
-    return MatrixRequest(formula, options, weights, is_formula, plain, cluster, by)
+    return MatrixRequest(formula, options, weights, is_formula, plain, cluster, by, extras, strata)

@@ -44,7 +44,7 @@ class Gate:
         self._group, self.site, self.policy = group, site, policy
         self._protection = Protection()
         self._on_plain: Callable[[], None] = lambda: None
-        self.is_pooled = False
+        self.is_pooled = self.is_secure = False
         self.people = People()
         self.has_rows_in_use = False
         self.check_rows: Callable[[Mask, Mapping[str, Mask]], None] | None = None
@@ -55,7 +55,7 @@ class Gate:
     def protect(self, protection: Protection, on_plain: Callable[[], None]) -> None:
         """`on_plain` is called if too few sites turn out to have rows for sums to be secure."""
         self._protection, self._on_plain = protection, on_plain
-        self.is_pooled = protection.is_pooled
+        self.is_pooled, self.is_secure = protection.is_pooled, protection.is_masked
 
     @property
     def rank(self) -> int:
@@ -210,7 +210,7 @@ class Gate:
                 f"fewer than {limits.min_sites} sites have {max(limits.min_rows, 1)} rows in use"
             )
             self._protection.accept_plain(self.site, self.policy, reason)
-            self.is_pooled = False
+            self.is_pooled = self.is_secure = False
             self._on_plain()
         if self.check_sites:
             self.check_sites(with_rows)
