@@ -18,7 +18,7 @@ COMPILE := $(UV) pip compile -q --universal --python-version 3.11 --no-header --
 # Without cached bytecode every process compiles Plait anew, and a cluster is many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-slow test-servers test-torch test-smoke test-all lint bench chaos pins
+.PHONY: help demo study test test-slow test-servers test-torch test-smoke test-all lint bench chaos pins
 .PHONY: $(SERVERS) test-lowest setup setup-torch setup-tools
 
 help: ## List the targets
@@ -26,6 +26,9 @@ help: ## List the targets
 
 demo: .venv/.runtime ## Fit a regression over three sites on a throwaway cluster
 	.venv/bin/plait run examples/penguins/job.yaml --local --policy guarded
+
+study: .venv/.runtime ## Run a survival study on simulated patients, from four unlike files
+	PATH="$(CURDIR)/.venv/bin:$$PATH" examples/study/run.sh
 
 test: setup ## Run the everyday tests
 	$(PYTEST) -m "not slow" $(ARGS)

@@ -114,12 +114,12 @@ def test_likelihood_ratios_are_taken_on_the_same_rows(run):
     assert column(tests, "statistic") == pytest.approx(R["likelihood ratios"], rel=1e-8)
 
 
-def test_robust_errors_turn_the_tests_into_walds(run):
-    fit = run("cox", WITHIN_SITES["late entry, clustered"] | {"tests": "lr"}, by_centre())
-    expected = R["late entry, clustered"]
+def test_with_clusters_it_is_walds_test_that_holds(run):
+    params, expected = WITHIN_SITES["late entry, clustered"], R["late entry, clustered"]
+    wald, ratios = (run("cox", params | {"tests": how}, [PATIENTS.assign(site=PATIENTS.centre)]) for how in ("wald", "lr"))
     z = expected["estimate"][-1] / expected["std_error"][-1]
-    assert (fit["tests"], fit["term_tests"][-1]["statistic"]) == ("wald", pytest.approx(z**2))
-    assert "Wald's" in fit["warnings"][0]
+    assert wald["term_tests"][-1]["statistic"] == pytest.approx(z**2)
+    assert "`tests: wald`" in ratios["warnings"][0]
 
 
 def test_each_subgroup_has_its_own_fit(run):

@@ -11,7 +11,7 @@ from plait.algorithms.common.follow_up import read_follow_up
 from plait.algorithms.common.reporting import by_site, stored_encoding
 from plait.algorithms.common.series import Start, run_fits
 from plait.algorithms.common.subgroups import compare_subgroups
-from plait.algorithms.common.term_tests import chi_square_test
+from plait.algorithms.common.term_tests import chi_square_test, wald_tests
 from plait.algorithms.common.wald import write_terms
 from plait.algorithms.cox.fit import CoxFit
 from plait.algorithms.cox.likelihood import PartialLikelihood
@@ -71,8 +71,11 @@ def cox(task: Task, params: CoxParams) -> dict[str, Any]:
         mean_score = _mean_score(task, design, whole["terms"])
     if task.rank != 0:
         return {}
-    if params.tests == "lr" and any(sample.is_robust for sample in samples):
-        warnings.append("likelihood ratios do not hold with robust errors, so the tests are Wald's")
+    if params.tests == "lr" and samples[0].is_robust:
+        warnings.append(
+            "likelihood-ratio tests ignore clusters and sampling weights; `tests: wald` uses the "
+            "robust errors"
+        )
     write_terms(task, whole["terms"])
     return {
         "formula": params.formula,
@@ -81,6 +84,7 @@ def cox(task: Task, params: CoxParams) -> dict[str, Any]:
         "test": "z",
         "conf_level": params.conf_level,
         "time_transform": params.time_transform,
+        **({"cluster": params.cluster} if params.cluster else {}),
         **whole,
         **fields,
         "mean_score": mean_score,
@@ -100,28 +104,30 @@ def _fit_all(task: Task, params: CoxParams, samples: list[Sample]) -> list[dict[
         model = likelihood(sample)
         return sample.full_fit(model) if without is None else sample.fit_without(model, without)
 
-    tested = [
-        sample.terms(droppable=True) if params.tests == "lr" and not sample.is_robust else {}
-        for sample in samples
-    ]
+    tested = samples[0].terms(droppable=True) if params.tests else {}
     starts: list[Start] = [
-        partial(start, sample, without)
-        for sample, terms in zip(samples, tested, strict=True)
-        for without in (None, *terms.values())
+        partial(start, samples[0], without)
+        for without in (None, *(tested.values() if params.tests == "lr" else ()))
     ]
-    answers, summaries = iter(run_fits(task, starts)), []
-    for terms in tested:
-        summaries.append(full := next(answers))
-        if terms:
-            tests = [_ratio_test(term, full, next(answers)) for term in terms]
-            full |= {"tests": "lr", "term_tests": tests}
-    return summaries
+    answers = run_fits(task, starts + [partial(start, sample, None) for sample in samples[1:]])
+    whole, reduced = answers[0], answers[1 : len(starts)]
+    if params.tests:
+        whole |= {"tests": params.tests, "term_tests": _term_tests(params, tested, whole, reduced)}
+    return [whole, *answers[len(starts) :]]
 
 
-def _ratio_test(term: str, full: dict[str, Any], reduced: dict[str, Any]) -> dict[str, Any]:
-    df = len(full["terms"]) - len(full["aliased"]) - reduced["rank"]
-    rise = reduced["deviance"] + 2 * full["log_likelihood"]
-    return chi_square_test(term, rise if full["converged"] or full["infinite"] else np.nan, df)
+def _term_tests(
+    params: CoxParams, terms: dict[str, Mask], whole: dict[str, Any], reduced: list[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    if params.tests == "wald":
+        estimates = np.array([term["estimate"] for term in whole["terms"]], float)
+        return wald_tests(terms.items(), estimates, whole["covariance"])
+    rank = len(whole["terms"]) - len(whole["aliased"])
+    deviance = -2 * whole["log_likelihood"] if whole["converged"] or whole["infinite"] else np.nan
+    return [
+        chi_square_test(term, fit["deviance"] - deviance, rank - fit["rank"])
+        for term, fit in zip(terms, reduced, strict=True)
+    ]
 
 
 def _mean_score(task: Task, design: DesignMatrix, terms: list[dict[str, Any]]) -> float:

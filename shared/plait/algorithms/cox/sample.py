@@ -14,7 +14,7 @@ from plait.algorithms.common.sandwich import (
     sandwich_root,
     vanishing,
 )
-from plait.algorithms.common.term_tests import term_columns, wald_tests
+from plait.algorithms.common.term_tests import term_columns
 from plait.algorithms.common.wald import covariance_from, wald_terms
 from plait.algorithms.cox.diagnostics import concordance, proportional_hazards
 from plait.algorithms.cox.fit import CoxFit
@@ -120,10 +120,10 @@ class Sample:
         estimates = np.where(kept, newton.beta, np.nan)
         hazards = proportional_hazards(fit, self.terms(), params.time_transform)
         unsettled = fit.infinite if fit.infinite.any() else newton.unsettled(newton.step)
-        summary = {
+        return {
             "terms": wald_terms(self.names, estimates, covariance, params.conf_level, ratios=True),
             "covariance": covariance,
-            "se": "cluster" if self._clusters else "robust" if self.is_robust else "model",
+            "se": "robust" if self.is_robust else "model",
             **({"clusters": self._clusters.count} if self._clusters else {}),
             "aliased": list(compress(self.names, ~kept)),
             "infinite": list(compress(self.names, fit.infinite)),
@@ -139,10 +139,6 @@ class Sample:
             "converged": newton.outcome == "converged",
             "warnings": list(self._warnings(fit, is_exact, hazards)),
         }
-        if params.tests == "wald" or (params.tests and self.is_robust):
-            terms = self.terms(droppable=True).items()
-            summary |= {"tests": "wald", "term_tests": wald_tests(terms, estimates, covariance)}
-        return summary
 
     def _robust_covariance(self, fit: CoxFit) -> Floats:
         kept = fit.newton.kept

@@ -21,6 +21,7 @@ from plait.csv_output import to_csv
 from plait.errors import InputError, PolicyError
 from plait.federation import DesignMatrix, FederatedTable
 from plait.arrays import Mask
+from plait.figures import survival_plot
 from plait.fields import ColumnOrExpression, Params, Where, listed
 
 _MAX_GROUPS = 200
@@ -74,6 +75,14 @@ def kaplan_meier(task: Task, params: KaplanMeierParams) -> dict[str, Any]:
     with task.artifact("curves.csv") as sink:
         lines = ([name, *row.values()] for name, curve in each("curve").items() for row in curve)
         sink.write(to_csv(["group", *_FIGURES], lines).encode())
+    at_risk = {
+        name: {t: n for t, n in zip(times, row, strict=True) if t in grid and np.isfinite(n)}
+        for name, row in each("at_risk").items()
+    }
+    notes = [f"Log-rank p = {logrank['p_value']:.2g}"] if logrank else []
+    with task.artifact("curves.svg") as sink:
+        is_exact = not counts.fewest
+        sink.write(survival_plot(each("drawn"), at_risk, steps=is_exact, x_label=params.time, notes=notes))
     events = list(each("events").values())
     return {
         "time": params.time,

@@ -1,0 +1,4 @@
+algorithm: cox
+dataset: patients
+params:
+  formula: Surv(years, died) ~ C(treatment, ref='surgery alone') + age + sex + stage + albumin + strata(site)

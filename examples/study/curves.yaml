@@ -1,0 +1,3 @@
+algorithm: kaplan_meier
+dataset: patients
+params: {time: years, event: died, by: treatment}

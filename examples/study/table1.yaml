@@ -1,0 +1,3 @@
+algorithm: describe
+dataset: patients
+params: {columns: [age, sex, stage, albumin], by: treatment, compare: true}
