@@ -76,4 +76,6 @@ def figures() -> Iterator[Figure]:
             yield Figure(title, ours, "s", "coxph", theirs, at_most=0.5)
             # Sorting ten times as many rows takes 11.7 times as many comparisons.
             seconds, _ = timed(cluster, tenfold)
-            yield Figure(f"cox {name}, at ten times the rows", seconds, "s", "once", ours, at_most=12)
+            yield Figure(
+                f"cox {name}, at ten times the rows", seconds, "s", "once", ours, at_most=12
+            )

@@ -49,7 +49,7 @@ def coefficients(terms: Sequence[Record], letter: str, conf_level: float, ratio:
         ["", *(term["term"] for term in terms)],
         *alike({"estimate": "Estimate", "std_error": "Std. error"}),
         [letter, *(_statistic(term["statistic"]) for term in terms)],
-        [f"P>|{letter}|", *(_p_value(term["p_value"]) for term in terms)],
+        [f"P>|{letter}|", *(p_value(term["p_value"]) for term in terms)],
     ]
     if "ratio" in terms[0]:
         # The interval that gets reported is the ratio's.
@@ -63,23 +63,23 @@ def tests_and_subgroups(fit: Mapping[str, Any], ratio: str) -> Iterator[str]:
     """The paragraphs that the params `tests` and `by` add."""
     if fit.get("term_tests"):
         kind = "Likelihood-ratio" if fit["tests"] == "lr" else "Wald"
-        yield f"{kind} tests\n{_tests(fit['term_tests'])}"
+        yield f"{kind} tests\n{chi_square_tests(fit['term_tests'])}"
     if "groups" not in fit:
         return
     for name, group in fit["groups"].items():
         title = plain(f"{fit['by']} = {name}, rows: {group['n']}")
         yield f"{title}\n{coefficients(group['terms'], fit['test'], fit['conf_level'], ratio)}"
-    tests = _tests([*fit["heterogeneity"], *fit["joint_heterogeneity"]])
+    tests = chi_square_tests([*fit["heterogeneity"], *fit["joint_heterogeneity"]])
     yield f"{plain('Heterogeneity by ' + fit['by'])}\n{tests}"
     if "random_effects" in fit:
         summary = coefficients(fit["random_effects"], "z", fit["conf_level"], ratio)
         yield f"Random-effects summary of the sites\n{summary}"
 
 
-def _tests(tests: Sequence[Record]) -> str:
+def chi_square_tests(tests: Sequence[Record]) -> str:
     rows = [["", "Chi-square", "df", "P"]]
     rows += [
-        [test["term"], _statistic(test["statistic"]), test["df"], _p_value(test["p_value"])]
+        [test["term"], _statistic(test["statistic"]), test["df"], p_value(test["p_value"])]
         for test in tests
     ]
     if "i_squared" in tests[0]:
@@ -90,12 +90,16 @@ def _tests(tests: Sequence[Record]) -> str:
     return table(rows, "<>>>>>")
 
 
-def _notes(fit: Mapping[str, Any]) -> Iterator[str]:
+def row_counts(fit: Mapping[str, Any]) -> Iterator[str]:
     yield f"Rows used: {_by_site(fit['rows_by_site'])}"
     left_out = {"dropped_by_site": "for missing values", "filtered_by_site": "by a filter"}
     for field, why in left_out.items():
         if any(count != 0 for count in fit[field].values()):
             yield f"Rows left out {why}: {_by_site(fit[field])}"
+
+
+def _notes(fit: Mapping[str, Any]) -> Iterator[str]:
+    yield from row_counts(fit)
     yield (
         f"Deviance: {number(fit['deviance'])} on {fit['df_resid']} degrees of freedom; "
         f"null: {number(fit['null_deviance'])} on {fit['df_null']}"
@@ -131,7 +135,7 @@ def _statistic(value: float | None) -> str:
     return f"{value:.2f}" if value is not None and abs(value) < 1e6 else number(value, 3)
 
 
-def _p_value(value: float | None) -> str:
+def p_value(value: float | None) -> str:
     if value is None:
         return "NA"
     if value < 1e-16:

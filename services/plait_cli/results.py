@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from textwrap import indent
 from typing import Any
 
-from plait_cli import side_by_side
+from plait_cli import side_by_side, survival
 from plait_cli.coefficients import regression
 from plait_cli.terminal import number, plain, table
 
@@ -27,6 +27,7 @@ def _render(algorithm: str, result: Mapping[str, Any]) -> str:
     if algorithm == "trees":
         result = {**result, "history": _thinned(result["history"], result["rounds"])}
     layout = {"glm": regression, "describe": _description}.get(algorithm)
+    layout = {"cox": survival.cox, "kaplan_meier": survival.curves}.get(algorithm, layout)
     if layout is None:
         # A model's encoding is long, and is there for `plait predict`.
         unshown = {"encoding"} if result.get("warnings") != [] else {"encoding", "warnings"}

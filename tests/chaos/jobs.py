@@ -34,6 +34,8 @@ JOBS = {
     "wide descent": _job("descent", "parquet", steps=5, width=300_000),
     "glm": _job("glm", "parquet", formula=FORMULA, family="binomial"),
     "describe": _job("describe", "parquet", by="group", compare=True, medians=["x0"]),
+    "cox": _job("cox", "parquet", formula="Surv(abs(x0), y) ~ x1 + x2 + strata(group)", tests="lr"),
+    "kaplan_meier": _job("kaplan_meier", "parquet", time="abs(x0)", event="y", by="group"),
     "linalg": _job("linalg", "parquet", op="cov", columns=FEATURES),
     "pca": _job("pca", "parquet", columns=FEATURES),
     "kmeans": _job("kmeans", "parquet", k=6, columns=FEATURES, max_iter=40),
@@ -61,6 +63,10 @@ JOBS |= {
 JOBS["secure glm of many fits"] = _secure(
     _job("glm", "parquet", formula="y ~ x0 + rcs(x1, 3)", family="binomial", **MANY_FITS)
 )
+JOBS["secure cox"] = _secure(
+    _job("cox", "parquet", formula="Surv(abs(x0), y) ~ x1 + x2 + group + strata(site)", tests="lr")
+)
+JOBS["secure kaplan_meier"] = _secure(JOBS["kaplan_meier"])
 JOBS["secure glm by QR"] = _secure(_job("glm", "parquet", formula=f"{FORMULA} + I(2 * x0)"))
 
 

@@ -70,6 +70,27 @@ def test_a_regression_shows_its_forest_plot_and_gives_its_files(page, cluster, s
     keep(page, "regression")
 
 
+def test_survival_shows_its_hazard_ratios_medians_and_curves(page, cluster, study):
+    model = {"algorithm": "cox", "params": {"formula": "Surv(exp(x), y) ~ sin(x) + strata(site)"}}
+    job = cluster.client.submit(study | model)
+    test = job.result()["proportional_hazards"][-1]
+    page.goto(f"{cluster.url}/#/jobs/{job.id}")
+    expect(page.get_by_role("columnheader", name="Hazard ratio")).to_be_visible()
+    expect(page.locator("h3:has-text('Proportional') + table")).to_contain_text(
+        f"{test['statistic']:.4g}"
+    )
+    keep(page, "cox")
+
+    params = {"time": "exp(x)", "event": "y", "by": "site"}
+    job = cluster.client.submit(study | {"algorithm": "kaplan_meier", "params": params})
+    median = job.result()["medians"]["north"]
+    page.goto(f"{cluster.url}/#/jobs/{job.id}")
+    expect(page.get_by_role("row").filter(has_text="north").first).to_contain_text(f"{median:.4g}")
+    expect(page.get_by_role("heading", name="Log-rank test")).to_be_visible()
+    expect(page.get_by_role("img", name="curves.svg")).to_be_visible()
+    keep(page, "curves")
+
+
 def test_a_regression_by_site_shows_its_tests_and_its_figure(page, cluster, study):
     params = study["params"] | {"by": "site", "tests": "lr", "se": "HC1"}
     job = cluster.client.submit(study | {"params": params})

@@ -33,6 +33,16 @@ RUNS = {
             "by": "ward",
         },
     ],
+    "glm": [LOGISTIC, {"formula": "x ~ z + I(2 * z) + gappy", "offset": "y"}],
+    "cox": [
+        {"formula": "Surv(abs(x), y) ~ z + ward + gappy + strata(site)", "tests": "lr"},
+        {
+            "formula": "Surv(abs(x), y) ~ z + strata(site)",
+            "where": "hiv != 'detected'",
+            "by": "ward",
+        },
+    ],
+    "kaplan_meier": [{"time": "abs(x) * 1e4", "event": "y", "by": "site", "times": [5000]}],
     "linalg": [
         {"op": "cov", "columns": NUMBERS},
         {"op": "mmchain", "columns": NUMBERS, "operand": [1, 0]},

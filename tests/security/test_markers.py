@@ -43,6 +43,14 @@ RUNS = {
             {"formula": "y ~ z", "by": "ward"},
         ],
     ),
+    "cox": (
+        [{"formula": "Surv(abs(x), y) ~ x + z + strata(file)"}],
+        [{"formula": "Surv(abs(z), y) ~ x"}, {"formula": "Surv(abs(z), y) ~ x + strata(ward)"}],
+    ),
+    "kaplan_meier": (
+        [{"time": "abs(x)", "event": "x > 0", "by": "file"}],
+        [{"time": "abs(x)", "event": "x > 0"}, {"time": "abs(x)", "event": "y", "by": "ward"}],
+    ),
     "linalg": (
         [{"op": op, "columns": NUMBERS} for op in ("sum", "cov", "tsmm")]
         + [{"op": "mmchain", "columns": NUMBERS, "operand": [1, 0]}],
@@ -82,10 +90,10 @@ def plant(folder):
         table["y"] = (rng.logistic(size=rows) < table.z).astype(int)
         table["ward"], table["name"] = rng.choice(["a", "b"], rows), [f"p{n}" for n in range(rows)]
         table.loc[17, ["x", "ward", "name"]] = NUMBER, WORD, WORD
-        table.to_csv(folder / f"{name}.csv", index=False)
+        table.assign(file=name).to_csv(folder / f"{name}.csv", index=False)
     sound = (folder / "sound.csv").read_text()
     for name, line in {
-        "word": f"{WORD},1,1,a,b",
+        "word": f"{WORD},1,1,a,b,c",
         "ragged": f"{NUMBER},{WORD},1,a,b,{WORD},{WORD}",
         "quote": f'1,1,1,"{WORD},b',
     }.items():
@@ -182,7 +190,7 @@ def test_the_digest_of_too_few_rows_stays_at_the_site(watched):
     assert job.manifest()["tasks"][1]["fingerprint"] is None
 
 
-@pytest.mark.parametrize("algorithm", ["glm", "kmeans", "linear"])
+@pytest.mark.parametrize("algorithm", ["cox", "glm", "kmeans", "linear"])
 def test_a_checkpoint_does_not_grow_with_the_rows_of_its_part(watched, algorithm):
     """Rank 2 has ten times the rows of rank 1, so a value for each row would show."""
     for params in RUNS[algorithm][0]:

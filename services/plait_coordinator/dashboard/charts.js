@@ -31,7 +31,7 @@ export function curve({ name, steps, values }) {
 }
 
 // Ratios are drawn on a log scale, which is the scale of the estimates themselves.
-export function forest({ terms, link, conf_level }) {
+export function forest({ terms, link, ties, conf_level }) {
   const isDrawn = (term) => term.conf_low != null && (term.term !== "intercept" || terms.length === 1);
   const ends = terms.filter(isDrawn).flatMap((term) => [term.conf_low, term.conf_high]);
   const x = scale(Math.min(0, ...ends), Math.max(0, ...ends), 8, 312);
@@ -44,7 +44,7 @@ export function forest({ terms, link, conf_level }) {
   );
   const hasRatio = terms.some((term) => "ratio" in term);
   const [value, low, high] = hasRatio ? ["ratio", "ratio_low", "ratio_high"] : ["estimate", "conf_low", "conf_high"];
-  const heading = hasRatio ? (link === "logit" ? "Odds ratio" : "Ratio") : "Estimate";
+  const heading = hasRatio ? (link === "logit" ? "Odds ratio" : ties ? "Hazard ratio" : "Ratio") : "Estimate";
   return table(terms, [
     ["Term", (term) => term.term],
     [`Dashed: ${hasRatio ? "1, on a log scale" : "0"}`, whiskers],

@@ -25,7 +25,27 @@ export function inference(result) {
   return [
     Object.values(shown).some(Boolean) && facts(shown),
     tests(result.tests === "lr" ? "Likelihood-ratio tests" : "Tests of terms", result.term_tests),
+    tests("Proportional hazards", result.proportional_hazards),
     tests(`Heterogeneity by ${result.by}`, result.heterogeneity?.concat(result.joint_heterogeneity ?? []),
       ["I²", (row) => (row.i_squared == null ? "" : `${Math.round(100 * row.i_squared)}%`), true]),
+  ];
+}
+
+// The medians of survival curves, and the log-rank test.
+export function medians(result) {
+  const range = (ends) => ends.map((end) => number(end)).join(" to ");
+  const median = (group) => {
+    const bounds = result.median_bounds?.[group];
+    return bounds && bounds[0] !== bounds[1] ? range(bounds) : number(result.medians[group]);
+  };
+  return [
+    table(Object.keys(result.medians), [
+      [result.by ?? "", (group) => group],
+      ["Rows", (group) => number(result.rows_by_group[group]), true],
+      ["Events", (group) => number(result.events_by_group[group]), true],
+      ["Median", median, true],
+      [`${number(100 * result.conf_level)}% interval`, (group) => range(result.median_intervals[group]), true],
+    ]),
+    result.logrank && tests("Log-rank test", [{ term: result.by, ...result.logrank }]),
   ];
 }

@@ -6,7 +6,7 @@ import { badge, facts, html, json, link, notice, section, table } from "./dom.js
 import { figures, firstTable } from "./figures.js";
 import { bytes, clock, date, number, runTime } from "./format.js";
 import { cohort, sideBySide } from "./harmonising.js";
-import { inference } from "./inference.js";
+import { inference, medians } from "./inference.js";
 
 const LOG_LINES = 500;
 const RESULT_BYTES = 8 << 20;
@@ -44,11 +44,12 @@ function outcome(result) {
   }
   const isRegression = Array.isArray(result.terms) && result.terms.every((term) => term?.term);
   const numbers = Object.entries(result).filter(([name, value]) =>
-    typeof value === "number" && !(name === "event" && result.encoding?.label) && (!isRegression || ["n", "deviance", "aic"].includes(name)));
+    typeof value === "number" && !(name === "event" && result.encoding?.label) && (!isRegression || ["n", "events", "concordance", "deviance", "aic"].includes(name)));
   return section(isRegression ? result.formula : "Result",
     result.event != null && result.encoding?.label && facts({ Event: `${result.encoding.label.name} = ${result.event}` }),
     isRegression && forest(result),
     isRegression && inference(result),
+    result.medians && result.median_intervals && medians(result),
     Array.isArray(result.warnings) && result.warnings.map((warning) => notice("warning", warning)),
     facts(Object.fromEntries(numbers.slice(0, 100).map(([name, value]) => [name, number(value, 6)]))),
     Array.isArray(result.auc_ci) && facts({ "auc, 95% interval": result.auc_ci.map((end) => number(end)).join(" to ") }),

@@ -116,7 +116,10 @@ def test_likelihood_ratios_are_taken_on_the_same_rows(run):
 
 def test_with_clusters_it_is_walds_test_that_holds(run):
     params, expected = WITHIN_SITES["late entry, clustered"], R["late entry, clustered"]
-    wald, ratios = (run("cox", params | {"tests": how}, [PATIENTS.assign(site=PATIENTS.centre)]) for how in ("wald", "lr"))
+    wald, ratios = (
+        run("cox", params | {"tests": how}, [PATIENTS.assign(site=PATIENTS.centre)])
+        for how in ("wald", "lr")
+    )
     z = expected["estimate"][-1] / expected["std_error"][-1]
     assert wald["term_tests"][-1]["statistic"] == pytest.approx(z**2)
     assert "`tests: wald`" in ratios["warnings"][0]

@@ -146,7 +146,7 @@ def test_shown_steps_differ_by_none_or_enough(steps):
 
 def test_a_medians_bounds_hold_enough_events():
     times = np.array([0.0, 1.23, 1.27, 1.42, 7.0])
-    assert bounds_of(1.27, times, np.array([1, 1, 1, 1, 3]), 3) == (1.0, 1.5)
+    assert bounds_of(1.27, times, np.array([1, 1, 1, 1, 3]), 3) == (1.2, 1.6)
     assert bounds_of(0.0, times, np.array([1, 1, 1, 1, 3]), 3) == (0.0, 2.0)
     assert bounds_of(7.0, times, np.array([1, 1, 1, 1, 3]), 3) == (7.0, 7.0)
     assert np.isnan(bounds_of(7.0, times, np.array([0, 0, 0, 1, 1]), 3)).all()

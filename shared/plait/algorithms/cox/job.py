@@ -8,6 +8,7 @@ import numpy as np
 
 from plait import Task, algorithm
 from plait.algorithms.common.follow_up import read_follow_up
+from plait.algorithms.common.forest import draw_subgroups
 from plait.algorithms.common.reporting import by_site, stored_encoding
 from plait.algorithms.common.series import Start, run_fits
 from plait.algorithms.common.subgroups import compare_subgroups
@@ -77,7 +78,7 @@ def cox(task: Task, params: CoxParams) -> dict[str, Any]:
             "robust errors"
         )
     write_terms(task, whole["terms"])
-    return {
+    result = {
         "formula": params.formula,
         "ties": params.ties,
         "strata": formula.strata,
@@ -94,6 +95,10 @@ def cox(task: Task, params: CoxParams) -> dict[str, Any]:
         "warnings": [*whole["warnings"], *warnings, *design.warnings],
         **stored_encoding(design),
     }
+    del result["not_comparable"]
+    if groups:
+        draw_subgroups(task, result, "Hazard ratio")
+    return result
 
 
 def _fit_all(task: Task, params: CoxParams, samples: list[Sample]) -> list[dict[str, Any]]:

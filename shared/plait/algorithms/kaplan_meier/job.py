@@ -17,12 +17,12 @@ from plait.algorithms.kaplan_meier.curves import (
     summarise_coarsely,
     summarise_exactly,
 )
+from plait.arrays import Mask
 from plait.csv_output import to_csv
 from plait.errors import InputError, PolicyError
 from plait.federation import DesignMatrix, FederatedTable
-from plait.arrays import Mask
-from plait.figures import survival_plot
 from plait.fields import ColumnOrExpression, Params, Where, listed
+from plait.figures import survival_plot
 
 _MAX_GROUPS = 200
 _FIGURES = ("time", "at_risk", "survival", "std_error", "conf_low", "conf_high")
@@ -82,7 +82,9 @@ def kaplan_meier(task: Task, params: KaplanMeierParams) -> dict[str, Any]:
     notes = [f"Log-rank p = {logrank['p_value']:.2g}"] if logrank else []
     with task.artifact("curves.svg") as sink:
         is_exact = not counts.fewest
-        sink.write(survival_plot(each("drawn"), at_risk, steps=is_exact, x_label=params.time, notes=notes))
+        sink.write(
+            survival_plot(each("drawn"), at_risk, steps=is_exact, x_label=params.time, notes=notes)
+        )
     events = list(each("events").values())
     return {
         "time": params.time,
@@ -117,8 +119,12 @@ def _formula(table: FederatedTable, by: str | None) -> str:
 def _groups(table: FederatedTable, design: DesignMatrix) -> dict[str, Mask]:
     """Collective. Each group's rows here, if the policy finds that it has enough."""
     names = design.encoding.variables[0].level_names() if design.encoding.variables else ["all"]
-    if len(names) > (most := min(table.policy.max_levels or _MAX_GROUPS, _MAX_GROUPS)):
-        raise InputError(f"`by` gives more than {most} groups; make fewer, as with cut(x, [50])")
+    too_many = "`by` gives more than {} groups; make fewer, as with cut(x, [50])"
+    if len(names) > _MAX_GROUPS:
+        raise InputError(too_many.format(_MAX_GROUPS))
+    if not table.policy.allows_levels(len(names)):
+        refusal = f"site {table.site!r} refuses under its policy rule `max_levels`"
+        raise PolicyError(f"{refusal}: {too_many.format(table.policy.max_levels)}")
     codes = design.local @ np.arange(len(names))
     groups = {name: codes == at for at, name in enumerate(names)}
     try:

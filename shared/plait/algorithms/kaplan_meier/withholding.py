@@ -10,6 +10,9 @@ import numpy as np
 
 from plait.arrays import Floats, Mask
 
+# An interval is one, two or three cells of a round grid. Cell 0 is that of the time itself.
+_SPANS = ((0, 1), (-1, 1), (0, 2), (-1, 2))
+
 
 def shown_steps(so_far: Floats, fewest: int) -> Mask:
     """At which of some times a figure is shown, given how many people have changed it by each.
@@ -26,7 +29,7 @@ def shown_steps(so_far: Floats, fewest: int) -> Mask:
 
 
 def bounds_of(time: float, times: Floats, people: Floats, fewest: int) -> tuple[float, float]:
-    """The narrowest round interval about one of the event `times` that holds enough events.
+    """A narrow, round interval about one of the event `times` that holds enough events.
 
     It is the time itself if enough `people` share it, and NaN if there are too few in all.
     """
@@ -35,11 +38,16 @@ def bounds_of(time: float, times: Floats, people: Floats, fewest: int) -> tuple[
         return time, time
     if so_far[-1] < fewest:
         return np.nan, np.nan
-    for width in round_numbers((time or times[-1]) * 1e-9):
-        low, high = multiples(width, np.floor(time / width) + np.arange(2))
-        if low <= time < high and np.diff(so_far[times.searchsorted([low, high])]) >= fewest:
-            break
-    return float(low), float(high)
+    intervals = (
+        multiples(width, np.maximum(np.floor(time / width) + np.array(span), 0))
+        for width in round_numbers((time or times[-1]) * 1e-9)
+        for span in _SPANS
+    )
+    return next(
+        (float(low), float(high))
+        for low, high in intervals
+        if low <= time < high and np.diff(so_far[times.searchsorted([low, high])]) >= fewest
+    )
 
 
 def round_numbers(least: float) -> Iterator[float]:
