@@ -1,7 +1,7 @@
 """Writes the four hospitals' files. Every patient is simulated, and so is the treatment's effect.
 
-Younger patients and those of stage III get chemotherapy more often. It multiplies the hazard by 0.7.
-This needs pandas and openpyxl.
+Younger patients and those of later stages get chemotherapy more often. It multiplies the hazard
+by 0.7. This needs pandas and openpyxl.
 """
 
 from pathlib import Path

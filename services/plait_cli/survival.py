@@ -30,7 +30,8 @@ def cox(fit: Mapping[str, Any]) -> Iterator[str]:
     )
     yield "\n".join(map(plain, [*row_counts(fit), figures]))
     against = "log(time)" if fit["time_transform"] == "log" else "time"
-    yield f"Proportional hazards, against {against}\n{chi_square_tests(fit['proportional_hazards'])}"
+    tests = chi_square_tests(fit["proportional_hazards"])
+    yield f"Proportional hazards, against {against}\n{tests}"
     yield from tests_and_subgroups(fit, "Hazard ratio")
 
 

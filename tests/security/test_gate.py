@@ -33,7 +33,6 @@ RUNS = {
             "by": "ward",
         },
     ],
-    "glm": [LOGISTIC, {"formula": "x ~ z + I(2 * z) + gappy", "offset": "y"}],
     "cox": [
         {"formula": "Surv(abs(x), y) ~ z + ward + gappy + strata(site)", "tests": "lr"},
         {

@@ -58,7 +58,8 @@ class CoxFit:
         data, newton, width = self._task.data, self.newton, len(self.newton.beta)
         at = Evaluation(self.model, newton.trial)
         score, squares, of_means = at.derivatives()
-        own = [[-2 * at.log_likelihood], score, squares.diagonal(), (squares - of_means).ravel()]
+        deviance = np.array([-2 * at.log_likelihood])
+        own = [deviance, score, squares.diagonal(), (squares - of_means).ravel()]
         totals = np.split(data.sum(np.concatenate(own)), [1, 1 + width, 1 + 2 * width])
         sums, information = Derivatives(totals[0][0], totals[1]), totals[3].reshape(width, width)
         if not (newton.iterations or (sums.is_finite and np.isfinite(information).all())):

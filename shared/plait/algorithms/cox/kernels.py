@@ -4,6 +4,8 @@ Running sums are kept as pairs of floats, a rounded sum and its error. So when a
 large risk leaves a risk set, the sum over the others still has all its digits.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,7 +16,7 @@ Indices = NDArray[np.intp]
 
 
 @compiled
-def _add(high: float, low: float, value: float) -> tuple[float, float]:
+def _add(high: Any, low: Any, value: Any) -> tuple[float, float]:
     total = high + value
     added = total - high
     return total, low + ((high - (total - added)) + (value - added))

@@ -53,7 +53,8 @@ def count_groups(counts: Counts, times: Floats) -> tuple[list[GroupCounts], dict
     remaining = counts.people_remaining(np.append(0, rounded(times)))
     groups = [
         GroupCounts(
-            *map(int, totals[at]),
+            int(totals[at, 0]),
+            int(totals[at, 1]),
             counts.times,
             at_events[at],
             with_events[at],
@@ -119,7 +120,7 @@ def summarise_coarsely(group: GroupCounts, fewest: int, conf_level: float) -> di
 
     def bounds(figure: Floats) -> Floats:
         found = [bounds_of(time, times, people, fewest) for time in curve.median_times(figure)]
-        return np.mean(np.array(found or [(np.nan, np.nan)]), axis=0)
+        return np.asarray(np.mean(np.array(found or [(np.nan, np.nan)]), axis=0))
 
     median = bounds(curve.survival)
     return {
