@@ -23,7 +23,9 @@ def _shared_cluster(tmp_path_factory, redis_url, tables):
             (folder / site).mkdir()
             table.to_csv(folder / site / "study.csv", index=False)
             (folder / site / "link.csv").symlink_to(folder / "coordinator.log")
-        (folder / "policy.yaml").write_text("algorithms: [glm, inspect, misbehave, files]")
+        (folder / "policy.yaml").write_text(
+            "algorithms: [cox, glm, inspect, kaplan_meier, misbehave, files]"
+        )
         cluster.add_worker("north", folder / "north", wait=False)
         cluster.add_worker("south", folder / "south", policy=folder / "policy.yaml")
         yield cluster

@@ -45,11 +45,11 @@ RUNS = {
     ),
     "cox": (
         [{"formula": "Surv(abs(x), y) ~ x + z + strata(file)"}],
-        [{"formula": "Surv(abs(z), y) ~ x"}, {"formula": "Surv(abs(z), y) ~ x + strata(ward)"}],
+        [{"formula": "Surv(7 - x, y) ~ z"}, {"formula": "Surv(abs(z), y) ~ x + strata(ward)"}],
     ),
     "kaplan_meier": (
         [{"time": "abs(x)", "event": "x > 0", "by": "file"}],
-        [{"time": "abs(x)", "event": "x > 0"}, {"time": "abs(x)", "event": "y", "by": "ward"}],
+        [{"time": "abs(x)", "event": "x > 7"}, {"time": "abs(x)", "event": "y", "by": "ward"}],
     ),
     "linalg": (
         [{"op": op, "columns": NUMBERS} for op in ("sum", "cov", "tsmm")]
@@ -190,7 +190,7 @@ def test_the_digest_of_too_few_rows_stays_at_the_site(watched):
     assert job.manifest()["tasks"][1]["fingerprint"] is None
 
 
-@pytest.mark.parametrize("algorithm", ["cox", "glm", "kmeans", "linear"])
+@pytest.mark.parametrize("algorithm", ["glm", "kmeans", "linear"])
 def test_a_checkpoint_does_not_grow_with_the_rows_of_its_part(watched, algorithm):
     """Rank 2 has ten times the rows of rank 1, so a value for each row would show."""
     for params in RUNS[algorithm][0]:

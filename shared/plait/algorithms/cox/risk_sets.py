@@ -46,12 +46,11 @@ class RiskSets:
             return stratum * width + times.searchsorted(time, "right")
 
         event_keys = keys(event_strata.astype(np.intp), event_times)
-        slots = np.unique(event_keys)
+        slots, self.event_counts = np.unique(event_keys, return_counts=True)
         self.event_slots = slots.searchsorted(event_keys)
         self.times: Floats = times[slots % width - 1]
         self.opens = np.diff(slots // width, prepend=-1) > 0
         """Whether each slot is the first of its stratum."""
-        self.event_counts = np.bincount(self.event_slots, minlength=len(slots))
         self.slot_weights = np.bincount(self.event_slots, self.event_weights, len(slots))
 
         entry = strata[rows] * width
