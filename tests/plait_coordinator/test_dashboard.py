@@ -81,11 +81,11 @@ def test_survival_shows_its_hazard_ratios_medians_and_curves(page, cluster, stud
     )
     keep(page, "cox")
 
-    params = {"time": "exp(x)", "event": "y", "by": "site"}
+    params = {"time": "exp(x)", "event": "y", "by": "x > 0", "where": "site == 'north'"}
     job = cluster.client.submit(study | {"algorithm": "kaplan_meier", "params": params})
-    median = job.result()["medians"]["north"]
+    median = job.result()["medians"]["true"]
     page.goto(f"{cluster.url}/#/jobs/{job.id}")
-    expect(page.get_by_role("row").filter(has_text="north").first).to_contain_text(f"{median:.4g}")
+    expect(page.get_by_role("row").filter(has_text="true").first).to_contain_text(f"{median:.4g}")
     expect(page.get_by_role("heading", name="Log-rank test")).to_be_visible()
     expect(page.get_by_role("img", name="curves.svg")).to_be_visible()
     keep(page, "curves")

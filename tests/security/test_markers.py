@@ -45,7 +45,7 @@ RUNS = {
     ),
     "cox": (
         [{"formula": "Surv(abs(x), y) ~ x + z + strata(file)"}],
-        [{"formula": "Surv(7 - x, y) ~ z"}, {"formula": "Surv(abs(z), y) ~ x + strata(ward)"}],
+        [{"formula": "Surv(7 - x, y) ~ z"}, {"formula": "Surv(abs(z), y) ~ x + ward"}],
     ),
     "kaplan_meier": (
         [{"time": "abs(x)", "event": "x > 0", "by": "file"}],
