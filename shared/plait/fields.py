@@ -12,12 +12,13 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from plait.formula.expression import parse_expression
-from plait.formula.terms import parse_formula
+from plait.formula.terms import parse_factor, parse_formula
 from plait.readers.names import fold
 from plait.spec.strict import StrictModel as Params
 from plait.spec.strict import listed
 
 __all__ = [
+    "By",
     "Categorical",
     "ColumnOrExpression",
     "Missing",
@@ -48,6 +49,11 @@ def _is_a_name_or_an_expression(text: str | None) -> str | None:
     return text
 
 
+def _is_a_grouping(text: str | None) -> str | None:
+    is_call = text is not None and re.match(r"\s*[\w.]+\(", text) and parse_factor(text)
+    return text if is_call else _is_a_name_or_an_expression(text)
+
+
 def _has_no_repeats(names: list[str] | None) -> list[str] | None:
     for name, count in Counter(fold(name) for name in names or ()).items():
         if count > 1:
@@ -62,6 +68,11 @@ Where = Annotated[
 ]
 ModelFormula = Annotated[str, AfterValidator(_has_a_response)]
 ColumnOrExpression = Annotated[str | None, AfterValidator(_is_a_name_or_an_expression)]
+By = Annotated[
+    str | None,
+    AfterValidator(_is_a_grouping),
+    Field(description="Also fit the model to each level of this column or expression, or `site`."),
+]
 Names = Annotated[list[str] | None, Field(min_length=1), AfterValidator(_has_no_repeats)]
 Categorical = Annotated[tuple[str, ...], Field(description="Columns of numbers that are codes.")]
 Missing = Annotated[

@@ -89,6 +89,7 @@ def test_clustered_tests_match_statsmodels_where_ids_are_the_policys_unit(fit):
     assert result["clusters"] == TABLE.id.nunique()
 
 
+@pytest.mark.slow
 def test_sandwich_errors_survive_aliasing_and_huge_offsets(fit):
     parts = [part.assign(age=part.age + 1e6) for part in PARTS]
     params = {"formula": "level ~ age + I(2 * age) + arm * sex", "weights": "w", "se": "HC3"}
@@ -97,9 +98,12 @@ def test_sandwich_errors_survive_aliasing_and_huge_offsets(fit):
     assert_close(np.delete(errors, [0, 2]), EXPECTED["gaussian"]["HC3"][1:])
 
 
+@pytest.mark.slow
 def test_too_few_clusters_get_an_error_or_a_warning(fit):
     with pytest.raises(DataError, match="a single cluster"):
         fit([TABLE], formula="level ~ age", cluster="site")
+    with pytest.raises(DataError, match="a single cluster"):
+        fit([part.assign(study=1) for part in PARTS], formula="level ~ age", cluster="study")
     result = fit(formula="level ~ age + arm * sex", cluster="centre", tests="lr")
     assert has_warning(result, "only 3 clusters")
     assert has_warning(result, "`tests: wald` uses the robust errors")
@@ -135,6 +139,7 @@ def test_counts_that_are_not_overdispersed_give_the_poisson_model(fit):
 
 
 @pytest.mark.parametrize("family", ["quasipoisson", "negative_binomial"])
+@pytest.mark.slow
 def test_a_level_without_counts_is_separation(fit, family):
     parts = [part.assign(falls=part.falls * (part.arm != "c")) for part in PARTS]
     result = fit(parts, formula="falls ~ arm", family=family, tests="lr")
@@ -161,6 +166,7 @@ def test_a_job_of_many_fits_resumes_with_the_same_bytes(fit):
 @pytest.mark.parametrize(
     ("codes", "event"), [(["case", "control"], "case"), ([1, 2], 1), ([2, 1], 2), ([0, 1], 0)]
 )
+@pytest.mark.slow
 def test_the_event_can_be_either_value(fit, codes, event):
     parts = [part.assign(died=np.where(part.died, *codes)) for part in PARTS]
     result = fit(parts, **MODELS["binomial"], weights="w", event=event)
@@ -176,11 +182,12 @@ def test_the_event_can_be_either_value(fit, codes, event):
         ({"formula": "sex ~ age", "event": "M"}, "`event` is 'M', but .* f, m"),
         ({"formula": "arm ~ age", "event": "a"}, "one level against the rest"),
         ({"formula": "died ~ ns(arm, df=2)"}, "a spline needs numbers"),
-        ({"formula": "died ~ rcs(I(0 * age), 3)"}, "too few different values"),
+        ({"formula": "died ~ rcs(I(0 * age), 3)"}, "too few rows or different values"),
         ({"formula": "died ~ ns(age, knots=[5, 60])"}, "give a `boundary`"),
         ({"formula": "died ~ age", "cluster": "nobody"}, "no column 'nobody'"),
     ],
 )
+@pytest.mark.slow
 def test_what_the_data_do_not_allow_is_refused(fit, params, message):
     with pytest.raises(InputError, match=message):
         fit(family="binomial", **params)
@@ -219,6 +226,7 @@ def test_splines_have_rs_coefficients_and_predictions(fit, terms):
 
 
 @pytest.mark.parametrize("policy", [GUARDED, Policy(), [OPEN, Policy(min_rows=15), GUARDED]])
+@pytest.mark.slow
 def test_guarded_knots_lie_near_the_quantiles_and_a_warning_repeats_them(fit, policy):
     result = fit(policy=policy, formula="level ~ ns(age, df=4)")
     knots = result["encoding"]["variables"][0]["knots"]
@@ -236,6 +244,14 @@ def test_guarded_knots_lie_near_the_quantiles_and_a_warning_repeats_them(fit, po
 def test_pooled_knots_do_not_depend_on_the_split(fit):
     first, second = (fit(p, formula="level ~ rcs(age, 4)") for p in (PARTS, dealt(TABLE, 5)))
     assert first["encoding"] == second["encoding"]
+
+
+def test_guarded_knots_of_a_skewed_column_stay_apart(fit):
+    skewed = np.exp(TABLE.age / 2 - 30)
+    result = fit(dealt(TABLE.assign(x=skewed), 3), formula="level ~ ns(x, df=4)")
+    inner = result["encoding"]["variables"][0]["knots"][1:-1]
+    shares = [(skewed < knot).mean() for knot in inner]
+    np.testing.assert_allclose(shares, [0.25, 0.5, 0.75], atol=10 / len(TABLE))
 
 
 def test_knots_that_coincide_are_merged_with_a_warning(fit):

@@ -91,11 +91,13 @@ def test_a_subgroup_without_the_reference_level_is_not_compared(fit):
     assert result["warnings"][1].startswith("subgroup site = site0: these stand for the aliased")
 
 
+@pytest.mark.slow
 def test_the_subgroups_own_column_may_be_a_term(fit):
     result = fit(formula="died ~ arm + dose", by="arm")
     assert [test["df"] for test in result["heterogeneity"]] == [0, 0, 1]
 
 
+@pytest.mark.slow
 def test_a_separated_term_is_left_out_of_the_comparison(fit):
     first = PARTS[0].assign(died=PARTS[0].died * (PARTS[0].stage != "III"))
     result = fit([first, *PARTS[1:]], by="site", se="HC1")
@@ -103,6 +105,7 @@ def test_a_separated_term_is_left_out_of_the_comparison(fit):
     assert "subgroup site = site0: separation" in result["warnings"][0]
 
 
+@pytest.mark.slow
 def test_clusters_that_span_subgroups_get_no_test(fit):
     result = fit(by="arm", cluster="id")
     assert {test["p_value"] for test in result["heterogeneity"]} == {None}
@@ -112,7 +115,18 @@ def test_clusters_that_span_subgroups_get_no_test(fit):
         fit(by="site", cluster="site")
 
 
+@pytest.mark.slow
 def test_rows_without_a_subgroup_are_dropped_from_every_fit(fit):
     table = TABLE.assign(arm=pd.Series(TABLE.arm).where(TABLE.index % 9 > 0))
     result = fit(dealt(table, 3), by="arm")
     assert result["n"] == table.arm.count() == sum(g["n"] for g in result["groups"].values())
+
+
+@pytest.mark.slow
+def test_small_subgroups_can_be_merged(fit):
+    table = TABLE.assign(clinic=np.where(TABLE.index % 2, "main", TABLE.index.astype(str)))
+    result = fit(dealt(table, 3), by="lump(clinic, min=50)")
+    assert {name: group["n"] for name, group in result["groups"].items()} == {
+        "main": 296,
+        "other": 296,
+    }

@@ -92,6 +92,16 @@ def parse_feature(source: str, resolve: Callable[[str], str] = str) -> Variable 
     return variable
 
 
+def parse_factor(source: str, resolve: Callable[[str], str] = str) -> Variable | None:
+    """A factor by itself, if `source` is a call such as `C(x, ref=2)` or `lump(x)`."""
+    parser = _Parser(source, (), resolve)
+    if not parser.at_call(*_FACTOR_FUNCTIONS):
+        return None
+    factor = parser.factor()
+    parser.tokens.expect("")
+    return factor
+
+
 def full_codings(formula: Formula, factors: Collection[Variable]) -> list[tuple[bool, ...]]:
     """For each variable of each term, whether it is a factor that gets a column for every level.
 

@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from plait.algorithms.glm.families import FAMILIES, Binomial, FamilyName, LinkName
-from plait.fields import ColumnOrExpression, ModelFormula, Params, Where
+from plait.fields import By, ColumnOrExpression, ModelFormula, Params, Where
 
 
 class GlmParams(Params):
@@ -27,7 +27,7 @@ class GlmParams(Params):
     tests: Literal["lr", "wald"] | None = Field(
         None, description="Test each whole term, by its likelihood ratio or by Wald's test."
     )
-    by: ColumnOrExpression = Field(None, description="Also fit each level of this, or each `site`.")
+    by: By = None
     conf_level: float = Field(0.95, gt=0, lt=1, description="The level of the intervals.")
     max_iter: int = Field(100, ge=1, le=10_000, description="The most iterations to take.")
 

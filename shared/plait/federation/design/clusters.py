@@ -5,7 +5,7 @@ parts, its first rank adds up what the others hold of each cluster.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from hashlib import sha256
 from typing import Any
 
@@ -76,8 +76,11 @@ class Clusters:
             )
             refuse(gate.site, "min_rows", reason)
 
-    def warn_if_shared(self, is_identifier: bool) -> None:
-        """Collective. Look for each site's lowest ids at the others, where the policies allow."""
+    def compare_ids(self, is_identifier: bool) -> None:
+        """Collective. Look for each site's lowest ids at the others, where the policies allow.
+
+        A column with one and the same value everywhere then counts as a single cluster.
+        """
         gate = self._gate
         if self._is_site or len(set(self._firsts)) == 1:
             return
@@ -89,14 +92,16 @@ class Clusters:
             digests = sorted(sha256(ascii(each).encode()).digest()[:8] for each in sample)
             parts = gate.reveal("digests of some clusters' ids", digests, row_level=bool(digests))
             counts = Counter(digest for part in parts for digest in part)
-        if any(count > 1 for count in counts.values()):
+        if list(counts.values()) == [self.count]:
+            self.count = 1
+        elif any(count > 1 for count in counts.values()):
             gate.warn(
                 f"some values of {self.name!r} occur at several sites, and count as another "
                 "cluster at each; if they are one cluster, the standard errors are wrong, and "
                 "its rows must be kept at one site"
             )
 
-    def _collect(self, own: Any) -> list[Any]:
+    def _collect(self, own: Callable[[], Any]) -> list[Any]:
         """At the first rank of a site with several, what each of them gives. Otherwise nothing."""
         gate, found = self._gate, []
         for rank, first in enumerate(self._firsts):

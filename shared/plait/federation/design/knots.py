@@ -16,7 +16,8 @@ from plait.federation.pooling.pooled_bins import Bins, bounded_quantiles, pool_b
 from plait.federation.pooling.quantiles import quantiles
 from plait.formula.terms import Variable
 
-_DIGITS = 4  # of the distance between the outer knots
+_GAP_DIGITS = 3  # of the least distance between two knots
+_SPAN_DIGITS = 10  # at most, of the distance between the outer ones
 
 
 def agree_on_knots(selection: RowSelection, variable: Variable) -> tuple[float, ...]:
@@ -48,12 +49,13 @@ def agree_on_knots(selection: RowSelection, variable: Variable) -> tuple[float, 
     knots = tuple(np.unique(found).tolist())
     if np.isnan(found).any() or len(knots) < (2 if spline.kind == "ns" else 3):
         raise DataError(
-            f"{name}: there are too few different values to place knots; give the knots, "
+            f"{name}: there are too few rows or different values to place knots; give the knots, "
             "or use the column as it is or as a factor"
         )
     spelled = f"knots={_listed(knots)}"
     if spline.kind == "ns":
-        spelled = f"knots={_listed(knots[1:-1])}, boundary={_listed((knots[0], knots[-1]))}"
+        inner = f"knots={_listed(knots[1:-1])}" if knots[1:-1] else "df=1"
+        spelled = f"{inner}, boundary={_listed((knots[0], knots[-1]))}"
     if len(knots) < len(found):
         gate.warn(f"{name}: many rows share a value, so some knots are one; it has {spelled}")
     if not is_exact:
@@ -80,7 +82,8 @@ def _near(gate: Gate, values: Floats, probabilities: list[float]) -> Floats:
         found = _quantiles_of_runs(gate, np.sort(values), probabilities, fewest)
     if not (span := np.ptp(found)) > 0:
         return found
-    decimals = _DIGITS - 1 - int(np.floor(np.log10(span)))
+    gap = np.diff(np.unique(found)).min()
+    decimals = int(np.ceil(min(_GAP_DIGITS - np.log10(gap), _SPAN_DIGITS - np.log10(span)))) - 1
     return np.array([round(knot, decimals) + 0.0 for knot in found.tolist()])
 
 
@@ -104,7 +107,7 @@ def _quantiles_of_runs(
 
     def is_wanted(bins: Bins) -> Mask:
         lows, highs = (bins.edges[holders(bins) + side] for side in (0, 1))
-        is_wide = np.diff(bins.edges) > (highs.max() - lows.min()) / 10 ** (_DIGITS + 2)
+        is_wide = np.diff(bins.edges) > (highs.max() - lows.min()) / 10 ** (_SPAN_DIGITS + 1)
         return np.asarray(np.isin(np.arange(len(is_wide)), holders(bins)) & is_wide)
 
     [bins] = pool_bins(gate, [values], 1, is_wanted)

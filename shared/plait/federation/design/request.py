@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from plait.errors import InputError, UsageError
 from plait.federation.design.rows import Missing, RowSelection
 from plait.formula.expression import names_in
-from plait.formula.terms import Formula, Variable, parse_feature, parse_formula
+from plait.formula.terms import Formula, Variable, parse_factor, parse_feature, parse_formula
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,9 +107,8 @@ def column_or_expression(selection: RowSelection, text: str | None, what: str) -
 def _grouping(selection: RowSelection, text: str | None) -> Variable | None:
     if text is None:
         return None
-    is_lumped = text.lstrip().startswith("lump(") and text not in selection.columns
-    lumped = parse_feature(text, selection.resolve) if is_lumped else None
-    variable = lumped or column_or_expression(selection, text, "`by`")
+    factor = None if text in selection.columns else parse_factor(text, selection.resolve)
+    variable = factor or column_or_expression(selection, text, "`by`")
     return variable and replace(variable, factor=True)
 
 

@@ -37,7 +37,7 @@ class RowGrouping:
         request, gate = self._request, self._gate
         if request.cluster:
             design.clusters = self._clusters(np.ones(len(design.local), bool), design)
-            design.clusters.warn_if_shared(self._selection.is_identifier(request.cluster))
+            design.clusters.compare_ids(self._selection.is_identifier(request.cluster))
         if not request.by:
             return
         design.by, design.is_by_site = request.by.label, self._selection.is_site(request.by.label)
