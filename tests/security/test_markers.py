@@ -34,7 +34,7 @@ RUNS = {
         [
             {"formula": "y ~ x + z", "family": "binomial"},
             {"formula": "x ~ z"},
-            {"formula": "y ~ ns(x, df=2)", "cluster": "name", "by": "site", "tests": "lr"},
+            {"formula": "y ~ ns(x, df=2)", "se": "HC3", "by": "site", "tests": "lr"},
         ],
         [
             {"formula": "y ~ ward"},
@@ -181,6 +181,12 @@ def test_no_marker_leaves_in_trees_over_three_guarded_sites(watched):
     assert (
         watched.cluster.client.submit(job | {"dataset": {"parts": parts}}).result(100)["n"] == 180
     )
+    assert watched.found() == set()
+
+
+def test_no_id_of_a_cluster_leaves(watched):
+    job = watched.submit("glm", {"formula": "y ~ z", "cluster": "name"})
+    assert job.result(60)["clusters"] == job.result()["n"]
     assert watched.found() == set()
 
 

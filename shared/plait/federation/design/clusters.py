@@ -84,13 +84,14 @@ class Clusters:
         gate = self._gate
         if self._is_site or len(set(self._firsts)) == 1:
             return
-        may_compare = not is_identifier and (gate.is_pooled or gate.policy.row_level)
-        sample = self._ids.head(_SAMPLE * may_compare).to_list()
+        if gate.any(is_identifier or not (gate.is_pooled or gate.policy.row_level)):
+            return
+        sample = self._ids.head(_SAMPLE).to_list()
         if gate.is_pooled:
             [counts] = gate.tally([dict.fromkeys(sample, 1)], named=False)
         else:
             digests = sorted(sha256(ascii(each).encode()).digest()[:8] for each in sample)
-            parts = gate.reveal("digests of some clusters' ids", digests, row_level=bool(digests))
+            parts = gate.reveal("digests of some clusters' ids", digests, row_level=True)
             counts = Counter(digest for part in parts for digest in part)
         if list(counts.values()) == [self.count]:
             self.count = 1
