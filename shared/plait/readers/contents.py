@@ -76,8 +76,9 @@ class Contents:
     def cell_counts(self, names: Sequence[str]) -> dict[str, list[CellCounts]]:
         """For each column, the counts of its kinds of cell in each file."""
         result: dict[str, list[CellCounts]] = {name: [] for name in names}
-        for batch in self.batches(names):
-            for table in self._tables:
+        for table in self._tables:
+            # Parsed text is cached anyway, so one pass over it serves all columns.
+            for batch in self.batches(names) if table.is_typed else [names]:
                 for name, (parsed, stored_as) in zip(batch, self._parse(table, batch), strict=True):
                     result[name].append(self._count_cells(table, name, parsed, stored_as))
         return result
