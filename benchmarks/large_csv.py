@@ -1,7 +1,7 @@
 """A `glm` on 5 of the 50 columns of a 2 GiB CSV, beside Polars' read of them plus the same fit.
 
-The fit's time is that of the same job on a Parquet file of those columns. A task has one thread,
-and so has Polars. It writes about 2.4 GiB to the temporary folder.
+The fit's time is that of the same job on a Parquet file of those columns. Polars has one thread.
+So has a task, but for a second one that hashes the file. It writes about 2.4 GiB to the temporary folder.
 """
 
 import os
@@ -63,6 +63,7 @@ def figures() -> Iterator[Figure]:
     with cluster_of(["a", "a"]) as cluster:
         write_tables(cluster.folder)
         path = cluster.folder / "whole.csv"
+        timed(cluster, jobs["tenth"])  # The first job may have to compile its loops.
         size, (_, peak) = path.stat().st_size, watched(cluster, jobs["whole"])
         times: dict[str, list[float]] = {name: [] for name in (*jobs, "read")}
         estimates = []

@@ -74,3 +74,8 @@ def test_a_first_object_cannot_be_read_as_a_header_under_guarded(tmp_path, optio
     (path := tmp_path / "t").write_text('{"name":"Ann","age":61}\n{"name":"Bo","age":47}\n')
     with pytest.raises(PolicyError, match="column names from a line that may be data"):
         guarded_names(path, options)
+
+
+def test_a_comma_before_a_closing_bracket_is_named(read):
+    with pytest.raises(DataError, match=r"line 2: .* no comma before a closing bracket"):
+        read('{"a": 1}\n{"a": 2,}\n')

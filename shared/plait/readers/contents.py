@@ -9,7 +9,7 @@ from scipy.sparse import csr_array, hstack, vstack
 
 from plait.errors import DataError
 from plait.readers.formats.sparse import SparseTable, is_feature
-from plait.readers.formats.table import Table
+from plait.readers.formats.table import Batch, Table
 from plait.readers.formats.typed import FrameTable
 from plait.readers.names import Names, fold
 from plait.readers.paths import share_range
@@ -43,6 +43,7 @@ class Contents:
         self.rows = len(wanted)
         self._tables = _keep_rows(tables, wanted)
         self._parsed: dict[tuple[Table, str], tuple[Cells, StoredAs]] = {}
+        self._releasable: set[tuple[Table, str]] = set()
 
         missing = options.missing if isinstance(options.missing, dict) else {"*": options.missing}
         common = missing.get("*")
@@ -116,6 +117,11 @@ class Contents:
             return csr_array((self.rows, len(names)))
         pieces = [self._sparse(table, names) for table in self._tables]
         return pieces[0] if len(pieces) == 1 else csr_array(vstack(pieces))
+
+    def release(self) -> None:
+        """Free the numbers that have been read from large files. A later use parses them again."""
+        while self._releasable:
+            self._parsed.pop(self._releasable.pop(), None)
 
     def row_texts(self) -> Iterator[pl.Series]:
         """Each row as one text, in batches, by which to recognise it in another job."""
@@ -192,13 +198,19 @@ class Contents:
         return [found[name] for name in names]
 
     def _parse_batches(
-        self, table: Table, names: Sequence[str], batches: Iterable[list[pl.Series]]
+        self, table: Table, names: Sequence[str], batches: Iterable[Batch]
     ) -> dict[str, tuple[Cells, StoredAs]]:
         """Only one batch of text is in memory at a time."""
         builders = {name: cells.CellsBuilder(len(table.rows)) for name in names}
         stored_as: dict[str, StoredAs] = dict.fromkeys(names, "number")
         for batch in batches:
-            columns = dict(zip(names, batch, strict=True))
+            columns = {}
+            for name, column in zip(names, batch, strict=True):
+                if isinstance(column, cells.PartlyParsed):
+                    builders[name].add(column.parse(self._markers(name), table.notation))
+                    stored_as[name] = None
+                else:
+                    columns[name] = column
             text = {name: column for name, column in columns.items() if column.dtype == pl.String}
             markers = [self._markers(name) for name in text]
             parsed = cells.parse_text([*text.values()], markers, table.notation) if text else []
@@ -224,6 +236,7 @@ class Contents:
         else:
             self._names_in_file(table, names)
             columns = [parsed.values for parsed, _ in self._parse(table, names)]
+            self._releasable.update((table, name) for name in names if table.is_large)
         for name, values in zip(names, columns, strict=True):
             if (is_infinite := np.isinf(values)).any():
                 place = table.place(int(is_infinite.argmax()))

@@ -5,6 +5,7 @@ import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
@@ -15,12 +16,14 @@ import polars as pl
 from pydantic import ValidationError
 from scipy.sparse import issparse
 
+from plait.background import in_background
 from plait.errors import DataError, InputError
 from plait.readers.contents import Contents
 from plait.readers.formats import open_table
 from plait.readers.formats.sparse import from_scipy
 from plait.readers.formats.table import Table
 from plait.readers.formats.typed import ArrayTable, FrameTable
+from plait.readers.limits import LARGE_FILE_BYTES
 from plait.readers.paths import DataFile, data_changed, find_files, locate
 from plait.spec.part import Part
 from plait.spec.read import ReadOptions
@@ -81,7 +84,11 @@ class FileSource(Source):
 
     def fingerprint(self) -> str:
         # Stored jobs resume against this digest, so what goes into it must not change.
-        digests = [(file.name, file.digest()) for file in self.files]
+        hashing = in_background(lambda: [(file.name, file.digest()) for file in self.files])
+        if self.part.read.format in (None, "csv") and all(map(_is_large_csv, self.files)):
+            with suppress(DataError):  # Whatever reads the part meets the same error.
+                self.open()
+        digests = hashing.result()
         described = json.dumps([self.part.model_dump(exclude_none=True), digests], sort_keys=True)
         return hashlib.sha256(described.encode()).hexdigest()
 
@@ -144,6 +151,14 @@ def as_source(
         return MemorySource(rows, site, options)
     path = Path(rows).resolve()
     return FileSource(path.parent, Part(site=site, path=path.name, read=options))
+
+
+def _is_large_csv(file: DataFile) -> bool:
+    """Finding such a file's rows takes as long as hashing it, so both are done at once."""
+    with suppress(OSError):
+        is_csv = file.path.suffix.lower() in (".csv", ".tsv")
+        return is_csv and file.path.stat().st_size >= LARGE_FILE_BYTES
+    return False
 
 
 def _series(name: str, column: Iterable[Any]) -> pl.Series:

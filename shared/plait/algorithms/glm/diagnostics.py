@@ -115,7 +115,10 @@ def single_levels(encoding: Encoding) -> Iterator[str]:
 
 def _is_fraction(values: Floats) -> Mask:
     """Allows for the digits that a file loses when it stores a proportion."""
-    return np.abs(values - np.round(values)) > 1e-3 * np.minimum(np.abs(values), 1)
+    blocks = np.array_split(values, len(values) // 65_536 + 1)  # to keep temporaries small
+    return np.concatenate(
+        [np.abs(block - np.round(block)) > 1e-3 * np.minimum(np.abs(block), 1) for block in blocks]
+    )
 
 
 def _touches_boundary(model: Likelihood, beta: Floats) -> bool:

@@ -204,6 +204,7 @@ class RowSelection:
                 yield name, block[:, [at]].toarray().ravel()
             readings = {name: r for name, r in readings.items() if r.form != "stored"}
         for frame in self.columns.batches(readings):
+            self.columns.part.stored.release()
             yield from ((series.name, values_of(series)) for series in frame)
 
     def defined(self, variable: Variable, kept: Mask) -> Values:

@@ -13,7 +13,7 @@ from plait.readers.formats.layout import TextLayout, detect_layout, is_totals, n
 from plait.readers.formats.records import Dialect, Records
 from plait.readers.formats.segments import TextRows
 from plait.readers.formats.sparse import looks_like_libsvm
-from plait.readers.formats.table import Table
+from plait.readers.formats.table import Batch, Table
 from plait.readers.formats.text import TextFile, keeps_ascii, offset_of_footer, offset_of_line
 from plait.readers.names import fold
 from plait.readers.types.cells import Notation
@@ -62,7 +62,7 @@ class DelimitedTable(Table):
             "skip_rows": layout.skipped,
         }
         super().__init__(where, list(self._positions), rows.count, detected)
-        self.types = dict.fromkeys(lists, "text")
+        self.types, self.is_large = dict.fromkeys(lists, "text"), rows.is_large
         if options.skip_footer is None and last and self._ends_with_totals(last):
             raise DataError(
                 f"{self.place(-1)}: this looks like a row of totals; "
@@ -71,12 +71,18 @@ class DelimitedTable(Table):
 
     def read(self, names: Sequence[str]) -> list[pl.Series]:
         empty = [pl.Series(dtype=pl.String)] * len(names)
-        batches = list(self.read_batches(names)) or [empty]
+        with self._checked():
+            positions = [self._positions[name] for name in names]
+            batches = list(self._rows.columns(positions, self.rows)) or [empty]
         return [pl.concat(pieces, rechunk=False) for pieces in zip(*batches, strict=True)]
 
-    def read_batches(self, names: Sequence[str]) -> Iterator[list[pl.Series]]:
+    def read_batches(self, names: Sequence[str]) -> Iterator[Batch]:
+        positions, notation = [self._positions[name] for name in names], self.notation
         with self._checked():
-            yield from self._rows.columns([self._positions[name] for name in names], self.rows)
+            if self.is_large and not notation.point_may_group:
+                yield from self._rows.partly_parsed(positions, self.rows, notation.decimal or ".")
+            else:
+                yield from self._rows.columns(positions, self.rows)
 
     def row_texts(self) -> Iterator[pl.Series]:
         with self._checked():

@@ -108,7 +108,10 @@ def _objects(blocks: Iterable[bytes], where: str) -> Iterator[tuple[int, dict[st
                     break  # The object may go on in the next block.
                 row = None
             if type(row) is not dict:
-                raise DataError(f"{where}, line {line}: not a JSON object, or cut short")
+                fault = "not a JSON object, or cut short"
+                if re.search(r",\s*[]}]", text[at:].partition("\n")[0]):
+                    fault += "; JSON allows no comma before a closing bracket"
+                raise DataError(f"{where}, line {line}: {fault}")
             yield line, row
         text, line = text[at:], line + text.count("\n", counted, at)
     if is_in_array:

@@ -84,6 +84,19 @@ def find_records(data: bytes, dialect: Dialect, widths: range, line: int, where:
     return found or _rewrite(data, dialect, widths, line, where)
 
 
+def index_plain(data: bytes, dialect: Dialect, width: int, line: int) -> Records | None:
+    """A compiled shortcut for regular text without quotes or blank lines. None for any other."""
+    from plait.readers.formats.kernels import line_ends
+
+    if dialect.separator == " " or dialect.quote != '"' or b'"' in data:
+        return None
+    ends = line_ends(np.frombuffer(data, np.uint8), ord(dialect.separator), width)
+    if not len(ends):
+        return None
+    offsets, lines = np.concatenate([[0], ends + 1]), np.arange(line, line + len(ends))
+    return Records(data, dialect.separator, offsets, lines, line + len(ends))
+
+
 def _index(data: bytes, separator: str, width: int, line: int) -> Records | None:
     """The records of text that is regular already, or None if it is not."""
     text = np.frombuffer(data, np.uint8)

@@ -7,7 +7,7 @@ where each lies. A later read loads only the segments that hold its rows.
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 import polars as pl
@@ -18,12 +18,15 @@ from plait.readers.formats.records import (
     OpenQuoteError,
     Records,
     find_records,
+    index_plain,
     parse_columns,
 )
 from plait.readers.formats.text import TextFile
-from plait.readers.limits import MAX_LINE_BYTES
+from plait.readers.limits import LARGE_FILE_BYTES, MAX_LINE_BYTES
+from plait.readers.types.cells import PartlyParsed
 
 _BATCH_BYTES = 8 << 20
+_BATCH_SEGMENTS = 32
 # Unpacking or rewriting text is slow, so this much of such text stays in memory.
 _KEPT_BYTES = 256 << 20
 
@@ -52,6 +55,7 @@ class TextRows:
         self.text, self._dialect, self._widths = text, dialect, widths
         self.count, self.has_commas = 0, False
         self._segments: list[_Segment] = []
+        self.is_large = text.path.stat().st_size >= LARGE_FILE_BYTES
 
     def scan(self, body: range, line: int) -> Iterator[Records]:
         """Check and index the text at the offsets `body`, which starts on `line`."""
@@ -96,6 +100,22 @@ class TextRows:
             yield [column[max(rows.start - start, 0) : rows.stop - start] for column in columns]
             start += len(columns[0])
 
+    def partly_parsed(
+        self, positions: Sequence[int], rows: range, mark: str
+    ) -> Iterator[list[PartlyParsed]]:
+        """The same with the plain fractions parsed already, which is quicker for a large file."""
+        from plait.readers.formats.kernels import Piece, join_pieces, split_columns
+
+        def split(segment: _Segment, text: tuple[bytes, str]) -> list[Piece]:
+            start = segment.rows.start
+            own = range(len(segment.rows))[max(rows.start - start, 0) : rows.stop - start]
+            return split_columns(*text, self._widths[-1], positions, own, mark)
+
+        segments = self._holding(rows)
+        pieces = map(split, segments, self._texts(segments))
+        while batch := list(islice(pieces, _BATCH_SEGMENTS)):
+            yield [join_pieces(column) for column in zip(*batch, strict=True)]
+
     def row_texts(self, rows: range) -> Iterator[pl.Series]:
         """Each of some rows as one text, in batches."""
         segments = self._holding(rows)
@@ -123,7 +143,7 @@ class TextRows:
             if not pending or (may_wait and b'"' in pending and pending.count(b'"') % 2):
                 continue
             try:
-                records = find_records(pending, self._dialect, self._widths, line, self.text.where)
+                records = self._find(pending, line)
             except OpenQuoteError as error:
                 if str(error) != stuck:
                     stuck, tried = str(error), len(pending)
@@ -145,7 +165,11 @@ class TextRows:
     def _records(self, segment: _Segment, found: Records | bytes) -> Records:
         if isinstance(found, Records):
             return found
-        return find_records(found, self._dialect, self._widths, segment.line, self.text.where)
+        return self._find(found, segment.line)
+
+    def _find(self, data: bytes, line: int) -> Records:
+        plain = self.is_large and index_plain(data, self._dialect, self._widths[-1], line)
+        return plain or find_records(data, self._dialect, self._widths, line, self.text.where)
 
     def _texts(self, segments: Sequence[_Segment]) -> Iterator[tuple[bytes, str]]:
         for segment, found in zip(segments, self._load(segments), strict=True):

@@ -11,9 +11,11 @@ import polars as pl
 from plait.errors import DataError
 from plait.readers.limits import MAX_COLUMNS
 from plait.readers.names import fold, tidy
-from plait.readers.types.cells import Notation
+from plait.readers.types.cells import Notation, PartlyParsed
 from plait.spec.read import ColumnType
 from plait.spec.strict import listed
+
+Batch = Sequence[pl.Series | PartlyParsed]
 
 
 class Table(ABC):
@@ -21,6 +23,7 @@ class Table(ABC):
 
     notation = Notation()
     is_typed = True
+    is_large = False
     has_forced_names = False
     """Whether read options turned a line that may be data into column names."""
 
@@ -37,8 +40,8 @@ class Table(ABC):
     def read(self, names: Sequence[str]) -> list[pl.Series]:
         """The cells of some columns, as the file holds them."""
 
-    def read_batches(self, names: Sequence[str]) -> Iterator[list[pl.Series]]:
-        """The same, for one run of rows after another."""
+    def read_batches(self, names: Sequence[str]) -> Iterator[Batch]:
+        """The same, for one run of rows after another. Some cells may be parsed already."""
         yield self.read(names)
 
     def row_texts(self) -> Iterator[pl.Series]:

@@ -41,6 +41,7 @@ class TextFile:
     def __init__(self, path: Path, encoding: str | None, where: str) -> None:
         self.path, self.where = path, where
         self._whole: bytes | None = None
+        self._is_clean = False
         with self._open() as file:
             head = self._read(file, _HEAD_BYTES)
         if len(head) < _HEAD_BYTES:
@@ -70,7 +71,7 @@ class TextFile:
 
     def blocks(self) -> Iterator[tuple[range, bytes]]:
         """The whole text, with each block's span."""
-        start, rest = 0, b""
+        start, rest, is_clean = 0, b"", True
         for piece in self._pieces():
             if len(rest) + len(piece) > MAX_LINE_BYTES:
                 self._check_line_length(start, len(rest), piece)
@@ -78,12 +79,15 @@ class TextFile:
             stop = piece.rfind(b"\r", stop, -1) + 1 or stop  # A line feed may follow the last one.
             if stop:
                 block, rest = b"".join([rest, memoryview(piece)[:stop]]), piece[stop:]
-                yield range(start, start + len(block)), self._clean(block, start)
+                cleaned = self._clean(block, start)
+                is_clean = is_clean and cleaned is block
+                yield range(start, start + len(block)), cleaned
                 start += len(block)
             else:
                 rest += piece
         if rest:
             yield range(start, start + len(rest)), self._clean(rest, start)
+        self._is_clean = is_clean and not rest
 
     def load(self, spans: Iterable[range]) -> Iterator[bytes]:
         """The text of some spans, which are in order. Each is one block or several in a row."""
@@ -91,7 +95,8 @@ class TextFile:
             with self._open(is_packed=False) as file:
                 for span in spans:
                     file.seek(span.start)
-                    yield self._clean(self._read(file, len(span)), span.start)
+                    block = self._read(file, len(span))
+                    yield block if self._is_clean else self._clean(block, span.start)
             return
         pieces, start, held = self._pieces(), 0, b""
         for span in spans:

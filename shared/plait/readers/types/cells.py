@@ -77,6 +77,26 @@ class Cells:
     has_point_zero: bool = False
 
 
+@dataclass(frozen=True)
+class PartlyParsed:
+    """A column of text. The cells for which `fractions` has NaN are `rest[which]`."""
+
+    fractions: NDArray[np.float64]
+    rest: pl.Series
+    which: NDArray[np.int64]
+
+    def parse(self, missing: frozenset[str], notation: Notation) -> Cells:
+        """What `parse_text` would give for the whole column."""
+        values, is_rest = self.fractions, np.isnan(self.fractions)
+        kinds = np.full(len(values), Kind.FRACTION, np.uint8)
+        _drop_marked(kinds, values, missing)
+        if not len(self.rest):
+            return Cells(kinds, values)
+        [rest] = parse_text([self.rest], [missing], notation)
+        kinds[is_rest], values[is_rest] = rest.kinds[self.which], rest.values[self.which]
+        return Cells(kinds, values, rest.min_digits, rest.has_point_zero)
+
+
 class CellsBuilder:
     """Joins the batches of a column of so many rows, without holding them twice."""
 
