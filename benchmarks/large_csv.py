@@ -1,7 +1,9 @@
 """A `glm` on 5 of the 50 columns of a 2 GiB CSV, beside Polars' read of them plus the same fit.
 
 The fit's time is that of the same job on a Parquet file of those columns. Polars has one thread.
-So has a task, but for a second one that hashes the file. It writes about 2.4 GiB to the temporary folder.
+So has a task, but for a second one that hashes the file.
+
+It writes about 2.4 GiB to the temporary folder.
 """
 
 import os

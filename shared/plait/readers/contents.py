@@ -166,7 +166,7 @@ class Contents:
     def _count_cells(
         self, table: Table, name: str, parsed: Cells, stored_as: StoredAs
     ) -> CellCounts:
-        counts = np.bincount(parsed.kinds, minlength=len(Kind)).tolist()
+        counts = [int(np.count_nonzero(parsed.kinds == kind.value)) for kind in Kind]
         counts[Kind.MISSING] = 0
         first = [
             table.place(int((parsed.kinds == kind).argmax())) if count else None

@@ -81,7 +81,10 @@ class DataFile:
         digests = []
         for path in (self.path, *companions(self.path)):
             with path.open("rb") as file:
-                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+                digest = hashlib.sha256()
+                while block := file.read(1 << 20):  # Each read waits for other threads' turns.
+                    digest.update(block)
+            digests.append(digest.hexdigest())
         return " ".join(digests)
 
 

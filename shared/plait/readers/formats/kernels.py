@@ -4,8 +4,8 @@ They look at 64 bytes at a time, through *masks* that have a bit for each byte. 
 separator or a line feed outside quotes.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import numpy as np
 import polars as pl
@@ -26,6 +26,7 @@ _NEWLINE, _QUOTE, _SPACE, _TAB, _MINUS, _ZERO = b'\n" \t-0'
 # So many digits and their power of ten are exact floats, so one division rounds correctly.
 _MAX_DIGITS = 15
 _POWERS = np.array([float(10**exponent) for exponent in range(_MAX_DIGITS + 1)])
+_intrinsic = cast(Callable[[Any], Callable[..., int]], intrinsic)
 
 
 def _inlined(loop: Loop) -> Loop:
@@ -33,7 +34,7 @@ def _inlined(loop: Loop) -> Loop:
     return compiled(loop, _nrt=False, forceinline=True)
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@_intrinsic
 def _whole_mask(_: Any, text: Any, at: Any, byte: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector, lane = ir.VectorType(ir.IntType(8), _CHUNK), ir.IntType(32)
@@ -47,7 +48,7 @@ def _whole_mask(_: Any, text: Any, at: Any, byte: Any) -> Any:
     return types.int64(text, types.int64, types.uint8), generate
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@_intrinsic
 def _count_bits(_: Any, mask: Any) -> Any:
     return types.int64(types.int64), lambda _c, builder, _s, given: builder.ctpop(given[0])
 
@@ -56,7 +57,7 @@ def _count_bits(_: Any, mask: Any) -> Any:
 def _mask(text: Bytes, at: int, byte: int) -> int:
     """Where the chunk that starts `at` has a byte."""
     if at + _CHUNK <= len(text):
-        return _whole_mask(text, at, np.uint8(byte))  # type: ignore[no-any-return]
+        return _whole_mask(text, at, np.uint8(byte))
     mask = 0
     for bit in range(len(text) - at):
         mask |= int(text[at + bit] == byte) << bit
@@ -102,10 +103,10 @@ def _find_cells(masks: NDArray[np.int64], wanted: NDArray[np.int64]) -> NDArray[
     """By column and row, the start and stop of cells. `wanted` numbers them through all rows."""
     bounds = np.zeros((wanted.shape[1], len(wanted), 2), np.int64)
     chunk, mask, passed, last = -1, 0, 0, -1
-    for row, column in np.ndindex(wanted.shape):
+    for row, column in np.ndindex(len(wanted), len(bounds)):
         for side in range(2):
-            ahead = wanted[row, column] + side - passed
-            passed = wanted[row, column] + side
+            ahead = int(wanted[row, column]) + side - passed
+            passed = int(wanted[row, column]) + side
             if ahead > 0:
                 while _count_bits(mask) < ahead:
                     ahead, chunk = ahead - _count_bits(mask), chunk + 1
