@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from textwrap import indent
 from typing import Any
 
-from plait_cli import side_by_side, survival
+from plait_cli import cross_validation, side_by_side, survival
 from plait_cli.coefficients import regression
 from plait_cli.terminal import number, plain, table
 
@@ -19,6 +19,8 @@ def render(algorithm: str, result: Mapping[str, Any]) -> str:
     if algorithm == "inspect" and isinstance(schema := rest.get("schema"), list):
         fields = dict.fromkeys(field for column in schema for field in column)
         rest["schema"] = [dict.fromkeys(fields, "") | column for column in schema]
+    if algorithm in cross_validation.ALGORITHMS and "cross_validation" in rest:
+        blocks += cross_validation.scores(rest.pop("cross_validation"), rest.pop("best"))
     flow = [side_by_side.flow(rest.pop("flow"))] if side_by_side.is_flow(rest.get("flow")) else []
     return "\n\n".join([_render(algorithm, rest), *blocks, *flow])
 

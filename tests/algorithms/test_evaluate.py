@@ -10,8 +10,8 @@ from scipy.spatial.distance import cdist
 from sklearn import metrics
 from sklearn.decomposition import PCA
 
+from plait.algorithms.common.auc import area
 from plait.algorithms.evaluate import evaluate
-from plait.algorithms.evaluate.auc import area
 from plait.algorithms.glm import glm
 from plait.algorithms.kmeans import kmeans
 from plait.algorithms.linear import linear

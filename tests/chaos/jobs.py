@@ -50,6 +50,10 @@ JOBS = {
     ),
     "linear by sgd": _job("linear", "parquet", loss="squared", label="y", features=FEATURES, **SGD),
     "trees": _job("trees", "parquet", label="y", rounds=30, depth=4, subsample=0.8, validation=0.1),
+    "trees by folds": _job(
+        "trees", "parquet", label="y", rounds=5, folds=2, search={"depth": [2, 3]}
+    ),
+    "glm by site folds": _job("glm", "parquet", formula=FORMULA, family="binomial", folds="site"),
     "evaluate": _job("evaluate", "parquet", model="glm", calibration=10),
     "inspect": _job("inspect", "parquet"),
     "mlp": _job("mlp", "parquet", **MLP),

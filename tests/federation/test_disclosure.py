@@ -11,7 +11,7 @@ from scipy import sparse
 
 from plait import arrays
 from plait.errors import PolicyError
-from plait.federation.design.disclosure import _check_exceptions, leverages
+from plait.federation.design.disclosure import check_exceptions, leverages
 from plait.federation.pooling.gate import Gate
 from plait.policy import GUARDED, Policy
 from tests.support.splits import on_tables
@@ -84,7 +84,7 @@ def test_exceptions_are_counted_from_the_commonest_value(values, fewest):
     exceptions = len(values) - max(Counter(values).values(), default=0)
     gate = Gate(None, "a", Policy(min_level_count=fewest))
     with pytest.raises(PolicyError) if 0 < exceptions < fewest else nullcontext():
-        _check_exceptions(gate, [("x", lambda: np.array(values))])
+        check_exceptions(gate, [("x", lambda: np.array(values))])
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])

@@ -11,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support.admissions import DERIVE, patients
 from tests.support.bodies import registration
+from tests.support.boosting import simulated
 from tests.support.cluster import eventually
 
 pytestmark = pytest.mark.slow
@@ -226,6 +227,23 @@ def test_a_datasets_page_sets_the_sites_side_by_side_and_shows_its_cohort(page, 
     expect(page.get_by_role("row").filter(has_text="adults")).to_contain_text(str(flow["kept"]))
     keep(page, "side-by-side")
     cluster.client.delete_dataset("unlike")
+
+
+def test_trees_show_their_candidates_learning_curve_and_importances(page, cluster):
+    table = simulated(300).rename(columns={"gappy": MARKUP})
+    table.to_csv(cluster.folder / "north" / "trees.csv", index=False)
+    params = {"label": "logistic", "features": ["a", "b", MARKUP], "rounds": 20, "validation": 0.2}
+    dataset = {"parts": [{"site": "north", "path": "trees.csv"}]}
+    params |= {"folds": 2, "search": {"depth": [1, 3]}}
+    job = cluster.client.submit({"algorithm": "trees", "dataset": dataset, "params": params})
+    best = job.result()["best"]
+    page.goto(f"{cluster.url}/#/jobs/{job.id}")
+    for name in ("learning_curve.svg", "importance.svg"):
+        image = page.get_by_role("img", name=name)
+        assert image.evaluate("image => image.decode().then(() => image.naturalWidth)") > 300
+    row = page.get_by_role("row").filter(has_text="best")
+    expect(row.get_by_role("cell").first).to_have_text(str(best["depth"]))
+    keep(page, "trees")
 
 
 def test_a_jobs_figure_is_shown_as_an_image_of_its_artifact(page, cluster, study, tmp_path):

@@ -50,6 +50,7 @@ RUNS = {
     "pca": [{"columns": [*NUMBERS, "gappy"], "scale": True}],
     "linear": [
         {"label": "y", "features": [*NUMBERS, "gappy"], "penalty": 0.1},
+        {"label": "y", "features": NUMBERS, "folds": 2, "search": {"max_iter": [1, 2]}},
         {"label": "y", "features": NUMBERS, "solver": "sgd", "batch_size": 600, "max_iter": 2},
     ],
     "trees": [{"label": "y", "rounds": 2, "depth": 2, "validation": 0.3}],

@@ -1,4 +1,4 @@
-"""`trees` at strict sites, on real processes."""
+"""`trees` and folds at strict sites, on real processes."""
 
 import pytest
 
@@ -22,3 +22,10 @@ def test_the_ledger_judges_the_rows_of_each_feature_and_those_held_out(study):
     assert_refused(study.run(name, **params, where="row != 7"))
     hiding = [{"read": {"missing": {"x": [repr(row["x"])]}}}]
     assert_refused(study.run(name, ash=hiding, **params), "the rows with a value of 'x' differ")
+
+
+def test_the_ledger_judges_each_folds_training_rows(study):
+    name, _ = study.new_files()
+    assert study.run(name, folds=3).state == "succeeded"
+    assert study.run(name, folds="site").state == "succeeded"
+    assert_refused(study.run(name, folds=10), "with fold 1 held out")

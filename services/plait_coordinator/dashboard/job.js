@@ -4,6 +4,7 @@ import { call, download, get, getUpTo, list } from "./api.js";
 import { curve, forest, rectangles, timeline } from "./charts.js";
 import { badge, facts, html, json, link, notice, section, table } from "./dom.js";
 import { figures, firstTable } from "./figures.js";
+import { crossValidation } from "./folds.js";
 import { bytes, clock, date, number, runTime } from "./format.js";
 import { cohort, sideBySide } from "./harmonising.js";
 import { inference, medians } from "./inference.js";
@@ -96,6 +97,7 @@ export function jobPage(id) {
       overview(job),
       result !== false && outcome(result),
       job.algorithm === "describe" && result?.table1 && firstTable(result.table1),
+      result && crossValidation(result),
       pictures,
       job.algorithm === "inspect" && result?.comparison && sideBySide(result.comparison),
       cohort(result?.flow),

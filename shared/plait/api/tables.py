@@ -39,6 +39,8 @@ def result_table(algorithm: str, result: Result, name: str | None = None) -> pl.
         return _frame([dict(zip(value["header"], row, strict=True)) for row in value["rows"]])
     if algorithm == "evaluate" and name == "calibration":
         value = value["bands"]
+    if algorithm in ("glm", "linear", "trees") and name == "cross_validation":
+        value = [each["params"] | fold for each in value for fold in each["folds"]]
     return _frame(list(_rows(value, _KEYS.get(name, "name"))))
 
 

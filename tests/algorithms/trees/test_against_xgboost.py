@@ -41,7 +41,7 @@ def as_bins(result, table):
     return frame
 
 
-@pytest.mark.parametrize("weights", [None, "w"])
+@pytest.mark.parametrize("weights", [pytest.param(None, marks=pytest.mark.slow), "w"])
 @pytest.mark.parametrize("loss", OBJECTIVES)
 def test_the_margins_are_xgboosts_on_the_same_bins(fit, loss, weights):
     params = {"loss": loss, "label": loss, "features": FEATURES, "weights": weights}
@@ -86,6 +86,7 @@ def test_a_long_node_with_many_features_is_summed_right(fit):
     np.testing.assert_allclose(margins(result, table), expected, atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_xgboost_matches_a_frames_categories_by_name(fit):
     table = TABLE.assign(code=TABLE.softmax * 7 + 2)
     params = {"label": "logistic", "features": [*FEATURES, "code"], "categorical": ["code"]}
@@ -97,6 +98,7 @@ def test_xgboost_matches_a_frames_categories_by_name(fit):
     np.testing.assert_allclose(margins(result, table), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_names_that_xgboost_cannot_store_go_by_position(fit):
     table = TABLE.rename(columns={"a": "a [mg]"}).replace({"ward": {"b": "Zürich"}})
     result = fit({"label": "logistic", "features": ["a [mg]", "ward"], "rounds": 3}, [table])
@@ -128,6 +130,7 @@ def test_a_sparse_file_gives_the_trees_of_the_dense_table(fit, tmp_path):
         np.testing.assert_allclose(margins(result, table), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_sparse_matrix_may_have_missing_values(fit):
     table = TABLE[NUMBERS].set_axis(["x1", "x2", "x3", "x4"], axis=1)
     params = {"loss": "squared", "label": "x1", "rounds": 3}
@@ -135,6 +138,7 @@ def test_a_sparse_matrix_may_have_missing_values(fit):
     assert list(margins(result, sparse.csr_array(table))) == list(margins(dense, table))
 
 
+@pytest.mark.slow
 def test_held_out_rows_are_ranked_as_well_as_by_xgboost_on_its_own_bins(fit):
     table, new = simulated(6000), simulated(6000, seed=1)
     params = {"label": "logistic", "features": FEATURES, "rounds": 30, "depth": 4}

@@ -17,7 +17,6 @@ from plait.policy import GUARDED, OPEN, Policy
 from plait.predict import load_model, predict
 from tests.support.boosting import (
     FEATURES,
-    OBJECTIVES,
     exported,
     margins,
     matrix,
@@ -37,7 +36,16 @@ def leaf_sizes(result, table, count=len):
     return [count(rows) for tree in leaves.T for _, rows in table.groupby(tree)]
 
 
-@pytest.mark.parametrize("loss", OBJECTIVES)
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "squared",
+        *(
+            pytest.param(loss, marks=pytest.mark.slow)
+            for loss in ("logistic", "softmax", "poisson")
+        ),
+    ],
+)
 def test_the_bytes_are_the_same_for_any_split_any_sums_and_after_a_failure(fit, loss):
     params = SMALL | {"loss": loss, "label": loss, "weights": "w", "bins": 32, "rounds": 3}
     params |= {"subsample": 0.7, "column_sample": 0.7, "validation": 0.2, "where": "a > -2"}
@@ -62,6 +70,7 @@ def test_features_that_are_read_in_batches_give_the_same_model(fit, monkeypatch)
 
 
 @pytest.mark.parametrize(("loss", "extra"), [("logistic", 0), ("squared", 1)])
+@pytest.mark.slow
 def test_a_tree_takes_a_round_for_each_level_and_at_most_one_more(fit, monkeypatch, loss, extra):
     calls, handshake = [], Communicator.handshake
 
@@ -139,6 +148,7 @@ def test_a_tree_sees_its_share_of_the_rows_and_features(fit):
     assert max(map(len, used)) == 2 < len(set().union(*used))
 
 
+@pytest.mark.slow
 def test_a_whole_weight_acts_as_that_many_rows(fit):
     table = TABLE.round().assign(w=np.arange(len(TABLE)) % 3)
     params = SMALL | {"min_leaf": 1}
@@ -148,6 +158,7 @@ def test_a_whole_weight_acts_as_that_many_rows(fit):
 
 
 @pytest.mark.parametrize(("factor", "shift"), [(1e-9, 0), (1e12, 0), (1, 1e9)])
+@pytest.mark.slow
 def test_the_labels_unit_does_not_matter(fit, factor, shift):
     params = SMALL | {"loss": "squared", "label": "squared"}
     scaled = fit(params, [TABLE.assign(squared=TABLE.squared * factor + shift)])
@@ -169,6 +180,7 @@ def test_rows_with_missing_values_and_new_levels_are_predicted(fit):
     assert ignored["scores"] == outputs["scores"][3:]
 
 
+@pytest.mark.slow
 def test_a_derived_column_is_derived_again_for_new_rows(fit):
     params = SMALL | {"features": ["product", "ward"]}
     derived = fit(params, [TABLE], derive={"product": "a * b"})
@@ -216,7 +228,7 @@ def test_with_a_unit_a_leaf_has_enough_people(fit):
         ({}, 3, GUARDED, {"sums": "plain"}, "row_level"),
         ({}, 3, [OPEN, GUARDED, Policy()], {}, "counts: pooled"),
         ({"features": ["a", "site"]}, 3, GUARDED, {}, "row_level"),
-        ({"validation": 0.004}, 3, GUARDED, {}, "min_rows.*`validation`"),
+        ({"validation": 0.004}, 3, GUARDED, {}, "`validation` held out.*min_rows"),
         ({"features": ["one"]}, 3, GUARDED, {"derive": {"one": "a > 3"}}, "min_level_count"),
     ],
 )
@@ -255,6 +267,7 @@ def test_bad_input_is_refused(fit, params, message):
         fit(SMALL | params, [TABLE.assign(same=0.1, empty=np.nan, huge=TABLE.w * 1e39)])
 
 
+@pytest.mark.slow
 def test_a_job_needs_no_loop_that_the_image_has_not_compiled(fit):
     warm_up()
     for part in (TABLE[["a", "b"]].to_numpy(), sparse.csr_array(TABLE[["a", "b"]])):
@@ -266,6 +279,7 @@ def test_a_job_needs_no_loop_that_the_image_has_not_compiled(fit):
     assert [loop for loop in loops if len(loop.signatures) > 1] == []
 
 
+@pytest.mark.slow
 def test_histograms_that_would_not_fit_in_memory_are_refused(fit):
     x = np.random.default_rng(0).normal(size=(9000, 30))
     with pytest.raises(InputError, match="GiB; lower `depth` or `bins`"):

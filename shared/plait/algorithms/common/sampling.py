@@ -5,6 +5,7 @@ random numbers for all positions, and a part jumps to its own.
 """
 
 import zlib
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,7 @@ class RowSampler:
         self._task, self._kept, self._rows = task, design.kept, design.local.shape[0]
         before = design.counts[: task.rank if task.data.axis == "rows" else 0]
         self._first = sum(part.used for part in before)
+        self._clusters = design.clusters
 
     def generator(self, purpose: str, number: int = 0, skip: int = 0) -> np.random.Generator:
         """The same at every rank."""
@@ -38,10 +40,20 @@ class RowSampler:
         return self.by_row(purpose) if drawn is None else np.asarray(drawn[self._kept])
 
     def folds(self, count: int) -> NDArray[np.intp]:
-        """Each row's fold. Without a `unit`, each run of `count` positions has every fold once."""
-        if self._task.data.policy.unit:
+        """Each row's fold. A person's rows stay together, and so do a cluster's if they both can.
+
+        Otherwise each run of `count` positions has every fold once.
+        """
+        people, clusters = self._task.data.people.codes, self._clusters
+        if clusters and (people is None or _are_nested(people, clusters.codes)):
+            return (clusters.draw(self.generator("folds").bytes(16)) * count).astype(np.intp)
+        if people is not None:
             return (self.by_person("folds") * count).astype(np.intp)
         lead = self._first % count
         runs = -(-(lead + self._rows) // count)
         numbers = self.generator("folds", skip=self._first - lead).random((runs, count))
-        return numbers.argsort(axis=1, kind="stable").ravel()[lead : lead + self._rows]
+        return np.asarray(numbers.argsort(axis=1, kind="stable").ravel()[lead : lead + self._rows])
+
+
+def _are_nested(inner: NDArray[Any], outer: NDArray[Any]) -> bool:
+    return len(np.unique(np.column_stack([inner, outer]), axis=0)) == len(np.unique(inner))

@@ -20,7 +20,7 @@ Start = Callable[[list[Any]], Fit]
 
 def run_fits(task: Task, starts: Sequence[Start]) -> list[Any]:
     """The answer of each fit. It calls `task.state` and `task.steps`, so nothing else may."""
-    series = _Series(starts)
+    series = Series(starts)
     task.state(fit=series)
     for _ in task.steps():
         if series.advance():
@@ -28,7 +28,7 @@ def run_fits(task: Task, starts: Sequence[Start]) -> list[Any]:
     return series.answers
 
 
-class _Series:
+class Series:
     """Only the current fit is set up, so only one copy of some rows is held at a time."""
 
     def __init__(self, starts: Sequence[Start]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from plait import Task
-from plait.algorithms.evaluate.auc import area
+from plait.algorithms.common.auc import area
 from plait.arrays import Floats
 from plait.predict import Outputs
 

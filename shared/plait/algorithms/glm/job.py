@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 
 from plait import Task, algorithm
+from plait.algorithms.common.cross_validation import Learner, fit_best
 from plait.algorithms.common.forest import draw_subgroups
 from plait.algorithms.common.reporting import by_site, stored_encoding
 from plait.algorithms.common.sandwich import require_clusters
-from plait.algorithms.common.series import Fit, Start, run_fits
+from plait.algorithms.common.series import Fit, Start
 from plait.algorithms.common.subgroups import compare_subgroups
 from plait.algorithms.common.term_tests import chi_square_test, term_columns, wald_tests
 from plait.algorithms.common.wald import write_terms
 from plait.algorithms.glm.diagnostics import single_levels
 from plait.algorithms.glm.families import LINKS
-from plait.algorithms.glm.models import ReducedFit, ReportedFit, Summary
+from plait.algorithms.glm.models import FoldFit, ReducedFit, ReportedFit, Summary
 from plait.algorithms.glm.params import GlmParams
 from plait.algorithms.glm.response import event_of, prepare_response
 from plait.arrays import Mask
@@ -41,26 +42,22 @@ def predict_means(model: Model, rows: Rows) -> Outputs:
 @algorithm("glm", params=GlmParams, predict=predict_means, secure=True)
 def glm(task: Task, params: GlmParams) -> dict[str, Any]:
     """Fit a generalised linear model from a formula, with standard errors and intervals."""
-    design = _read(task, params)
-    tested = term_columns(design.encoding, droppable=True) if params.tests else {}
-
-    def without(columns: Mask, earlier: list[Summary]) -> Fit:
-        return ReducedFit(task, params, design, columns, earlier[0])
-
-    def within(group: Subgroup, earlier: list[Summary]) -> Fit:
-        return ReportedFit(task, params, design, group, earlier[0])
-
-    starts: list[Start] = [lambda _: ReportedFit(task, params, design)]
-    starts += [partial(within, group) for group in design.subgroups]
-    starts += [partial(without, columns) for columns in tested.values() if params.tests == "lr"]
+    designs = _read_candidates(task, params)
+    learner = Learner[GlmParams](
+        lambda each: designs[each.formula],
+        lambda each: designs[each.formula].shape[1],
+        lambda each, held_out: FoldFit(task, each, designs[each.formula], held_out),
+        lambda each: _starts(task, each, designs[each.formula]),
+    )
     # A trial step may overflow, and Newton's method checks for that itself.
     with np.errstate(all="ignore"):
-        whole, *others = run_fits(task, starts)
+        params, (whole, *others), extra = fit_best(task, params, learner)
+        design = designs[params.formula]
+        tested = _tested(params, design)
         if task.rank != 0:
             return {}
         groups, reduced = others[: len(design.subgroups)], others[len(design.subgroups) :]
         warnings = [*whole["warnings"], *single_levels(design.encoding), *design.warnings]
-        extra: dict[str, Any] = {}
         if params.tests:
             tests = list(_term_tests(params, tested, whole, reduced))
             extra |= {"tests": params.tests, "term_tests": tests}
@@ -91,6 +88,40 @@ def glm(task: Task, params: GlmParams) -> dict[str, Any]:
     if groups:
         draw_subgroups(task, result, "Odds ratio" if params.chosen_link == "logit" else "Ratio")
     return result
+
+
+def _tested(params: GlmParams, design: DesignMatrix) -> dict[str, Mask]:
+    return term_columns(design.encoding, droppable=True) if params.tests else {}
+
+
+def _starts(task: Task, params: GlmParams, design: DesignMatrix) -> list[Start]:
+    def without(columns: Mask, earlier: list[Summary]) -> Fit:
+        return ReducedFit(task, params, design, columns, earlier[0])
+
+    def within(group: Subgroup, earlier: list[Summary]) -> Fit:
+        return ReportedFit(task, params, design, group, earlier[0])
+
+    tested = _tested(params, design).values()
+    starts: list[Start] = [lambda _: ReportedFit(task, params, design)]
+    starts += [partial(within, group) for group in design.subgroups]
+    return starts + [partial(without, columns) for columns in tested if params.tests == "lr"]
+
+
+def _read_candidates(task: Task, params: GlmParams) -> dict[str, DesignMatrix]:
+    """The matrix of each formula. Scores can be compared only on the same rows and response."""
+    if params.folds == "site":
+        task.data.judge_per_site()
+    by_formula = {each.formula: each for each in params.candidates()}
+    designs = {formula: _read(task, each) for formula, each in by_formula.items()}
+    first, *others = designs.values()
+    if others and task.data.any(any(not np.array_equal(d.kept, first.kept) for d in others)):
+        raise InputError(
+            "the formulas in `search` drop different rows for missing values; "
+            "keep the same ones with `where`, such as `not is_missing(x)`"
+        )
+    if others and task.data.any(any(np.any(d.label != first.label) for d in others)):
+        raise InputError("the formulas in `search` must have the same response")
+    return designs
 
 
 def _read(task: Task, params: GlmParams) -> DesignMatrix:

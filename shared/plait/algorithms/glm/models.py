@@ -1,4 +1,4 @@
-"""The fits that one job makes: of all rows, of a subgroup, and without one of the terms."""
+"""The fits that one job makes: of all rows, of a subgroup, and without a term or a fold."""
 
 from itertools import compress
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from plait import Task
+from plait.algorithms.common.fold_scores import HeldOut
 from plait.algorithms.common.information import confounded_columns
 from plait.algorithms.common.wald import wald_terms
 from plait.algorithms.glm.diagnostics import Diagnostics, pool_flags
@@ -160,6 +161,39 @@ class ReducedFit:
         if self._fit.advance(lambda: model.task.data.any([False])) is None:
             return None
         return {"deviance": _least_deviance(self._fit), "rank": int(newton.kept.sum())}
+
+
+class FoldFit:
+    """The fit without the rows `held_out`. It ends with its predictions for them."""
+
+    def __init__(self, task: Task, params: GlmParams, design: DesignMatrix, held_out: Mask) -> None:
+        self._task, self._params, self._design, self._rows = task, params, design, held_out
+        model = _likelihood(task, params, design, FAMILIES[params.family], ~held_out, slice(None))
+        fit = NegativeBinomialFit if params.family == "negative_binomial" else GlmFit
+        self._solver: GlmFit | NegativeBinomialFit = fit(model, params.max_iter)
+        self.state_dict = self._solver.state_dict
+        self.load_state_dict = self._solver.load_state_dict
+
+    def advance(self) -> HeldOut | None:
+        if self._solver.advance(lambda: self._task.data.any([False])) is None:
+            return None
+        params, design, rows = self._params, self._design, self._rows
+        fit = self._solver if isinstance(self._solver, GlmFit) else self._solver.fit
+        assert design.label is not None
+        scores = design.local[rows] @ np.nan_to_num(fit.estimates())
+        scores += 0 if design.offset is None else design.offset[rows]
+        scores += np.nan if fit.newton.outcome == "no start" else 0
+        mean, rest, _ = LINKS[params.chosen_link].inverse(scores)
+        warning = None if fit.newton.outcome == "converged" else "the fit did not converge"
+        if aliased := list(compress(design.names, ~fit.newton.kept)):
+            warning = warning or f"these terms were aliased, and counted as 0: {listed(aliased)}"
+        if params.is_binomial:
+            shares = np.column_stack([rest, mean])
+            return HeldOut({"probabilities": shares, "scores": scores}, warning=warning)
+        losses = {"deviance": FAMILIES[params.family].deviance(design.label[rows], mean, rest)}
+        return HeldOut(
+            {"predictions": mean}, {} if params.family == "gaussian" else losses, warning
+        )
 
 
 def _least_deviance(fit: GlmFit) -> float:

@@ -1,14 +1,17 @@
 """The parameters of `glm`, with every check that needs no data."""
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from plait.algorithms.common.search import SearchParams
 from plait.algorithms.glm.families import FAMILIES, Binomial, FamilyName, LinkName
-from plait.fields import By, ColumnOrExpression, ModelFormula, Params, Where
+from plait.fields import By, ColumnOrExpression, ModelFormula, Where
 
 
-class GlmParams(Params):
+class GlmParams(SearchParams):
+    SEARCHABLE: ClassVar = ("formula", "link")
+
     formula: ModelFormula = Field(description="The model, such as `y ~ age + C(cp, ref=1)`.")
     family: FamilyName = "gaussian"
     link: LinkName | None = Field(None, description="By default the family's usual link.")

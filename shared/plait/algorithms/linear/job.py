@@ -1,15 +1,26 @@
 """The `linear` job: agree on the matrix, fit it with one of the solvers, and report."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy import special
 
 from plait import Task, algorithm
+from plait.algorithms.common.cross_validation import Learner, fit_best
+from plait.algorithms.common.fold_scores import HeldOut
 from plait.algorithms.common.reporting import account, stored_encoding
-from plait.algorithms.linear.losses import PooledLoss
+from plait.algorithms.linear.losses import PooledLoss, hinge
 from plait.algorithms.linear.params import LinearParams
-from plait.algorithms.linear.solvers import fit_by_lbfgs, fit_by_sgd
+from plait.algorithms.linear.solvers import (
+    LbfgsSolver,
+    SgdSolver,
+    Solution,
+    Solver,
+    SolverFit,
+    solve,
+)
+from plait.arrays import Floats, Mask
 from plait.errors import DataError, InputError
 from plait.federation import DesignMatrix
 from plait.predict import Model, Outputs, Rows, class_names
@@ -24,12 +35,16 @@ def score_rows(model: Model, rows: Rows) -> Outputs:
     scores = rows.times(np.array(result["coefficients"]).T) + result["intercept"]
     if result["loss"] == "squared":
         return {"predictions": scores}
-    if result["loss"] == "softmax":
-        return model.classify(special.softmax(scores, axis=1))
-    outputs = model.classify(special.expit(np.column_stack([-scores, scores])))
+    outputs = model.classify(_probabilities(scores))
     if result["loss"] == "hinge":
         del outputs["probabilities"]
-    return outputs | {"scores": scores}
+    return outputs if result["loss"] == "softmax" else outputs | {"scores": scores}
+
+
+def _probabilities(scores: Floats) -> Floats:
+    if scores.ndim == 2:
+        return np.asarray(special.softmax(scores, axis=1))
+    return np.asarray(special.expit(np.column_stack([-scores, scores])))
 
 
 @algorithm("linear", params=LinearParams, predict=score_rows, secure=True)
@@ -45,13 +60,34 @@ def linear(task: Task, params: LinearParams) -> dict[str, Any]:
     rows, width = design.local.shape
     task.data.check_size(rows, width * scores)
 
+    def solver_of(candidate: LinearParams, chosen: Mask | None = None) -> Solver:
+        pooled = PooledLoss(task, candidate, design, scores, chosen)
+        if not candidate.is_sgd:
+            return LbfgsSolver(task, candidate, pooled)
+        sizes = [counts.used for counts in design.counts]
+        if chosen is not None:
+            sizes = task.data.reveal("the number of rows outside a fold", len(pooled.labels))
+        return SgdSolver(task, candidate, pooled, sizes)
+
+    def without(candidate: LinearParams, held_out: Mask) -> SolverFit:
+        solver = solver_of(candidate, ~held_out)
+        return SolverFit(solver, partial(_held_out, candidate, design, held_out, solver.pooled))
+
+    def whole(candidate: LinearParams, _: list[Any]) -> SolverFit:
+        solver = solver_of(candidate)
+        return SolverFit(solver, lambda solution: (solver.pooled, solution))
+
     # A trial step may overflow, and the solvers look for that themselves.
     with np.errstate(over="ignore", invalid="ignore"):
-        pooled = PooledLoss(task, params, design, scores)
-        if params.is_sgd:
-            fit = fit_by_sgd(task, params, pooled, [counts.used for counts in design.counts])
+        chosen: dict[str, Any] = {}
+        if params.chosen_folds:
+            learner = Learner[LinearParams](
+                lambda _: design, lambda _: width * scores, without, lambda c: [partial(whole, c)]
+            )
+            params, [(pooled, fit)], chosen = fit_best(task, params, learner)
         else:
-            fit = fit_by_lbfgs(task, params, pooled)
+            solver = solver_of(params)
+            pooled, fit = solver.pooled, solve(task, solver)
         mean_loss, penalty = pooled.objective(fit.point)
     if not np.isfinite(mean_loss + penalty):
         raise InputError("the fit overflowed; set `scale`, or for sgd lower `learning_rate`")
@@ -77,12 +113,30 @@ def linear(task: Task, params: LinearParams) -> dict[str, Any]:
         "solver": "sgd" if params.is_sgd else "lbfgs",
         "iterations": fit.iterations,
         "converged": fit.converged,
+        **chosen,
         **account(task, design, warnings),
         **stored_encoding(design),
     }
 
 
+def _held_out(
+    params: LinearParams, design: DesignMatrix, rows: Mask, pooled: PooledLoss, fit: Solution
+) -> HeldOut:
+    assert design.label is not None
+    coefficients, intercept = pooled.model(fit.point)
+    scores = design.local[rows] @ coefficients + intercept
+    if params.loss == "squared":
+        return HeldOut({"predictions": scores[:, 0]}, warning=fit.warning)
+    if params.loss == "hinge":
+        losses = {"hinge_loss": hinge(scores, design.label[rows])[0]}
+        return HeldOut({"scores": scores[:, 0]}, losses, fit.warning)
+    scores = scores if params.loss == "softmax" else scores[:, 0]
+    return HeldOut({"probabilities": _probabilities(scores), "scores": scores}, warning=fit.warning)
+
+
 def _read(task: Task, params: LinearParams) -> DesignMatrix:
+    if params.folds == "site":
+        task.data.judge_per_site()
     table = task.data.where(params.where)
     columns, has_levels = table.columns, bool(params.categorical)
     if not (columns.is_sparse or has_levels):

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from plait import Task
 from plait.algorithms.common.coordinates import large_offsets, require_finite, subtract
 from plait.algorithms.linear.params import LinearParams
-from plait.arrays import Floats, is_sparse, strips
+from plait.arrays import Floats, Mask, is_sparse, strips
 from plait.errors import DataError
 from plait.federation import DesignMatrix
 
@@ -70,17 +70,29 @@ LOSSES: dict[str, Loss] = {
 
 
 class PooledLoss:
-    """This task's rows. All ranks create it, and call `sums` and `objective`, together."""
+    """This task's rows. All ranks create it, and call `sums` and `objective`, together.
 
-    def __init__(self, task: Task, params: LinearParams, design: DesignMatrix, scores: int) -> None:
+    It takes a copy of `rows`, or else all of the design's, which it then changes in place.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        params: LinearParams,
+        design: DesignMatrix,
+        scores: int,
+        rows: Mask | None = None,
+    ) -> None:
         assert design.label is not None
         self._data, self._rank, self.by_columns = task.data, task.rank, task.data.axis == "columns"
         self.x, self.labels, self.loss = design.local, design.label, LOSSES[params.loss]
         self.weights = np.ones(len(self.labels)) if design.weights is None else design.weights
+        moments = design.moments(design.weights if rows is None else self.weights * rows)
+        if rows is not None:
+            self.x, self.labels, self.weights = self.x[rows], self.labels[rows], self.weights[rows]
         self.shape = design.shape[1] + 1, scores
         self._mine, self._has_intercept = design.positions(1), params.has_intercept
 
-        moments = design.moments(design.weights)
         require_finite(moments.m2 + moments.mean**2, design)
         mean, spread = moments.mean, np.sqrt(moments.variance())
         is_constant = spread <= 4 * np.finfo(float).eps * np.abs(mean)

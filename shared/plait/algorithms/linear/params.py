@@ -1,13 +1,19 @@
 """The parameters of `linear`."""
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from plait.fields import Categorical, Missing, Names, Params, Where, check_label
+from plait.algorithms.common.search import SearchParams
+from plait.fields import Categorical, Missing, Names, Where, check_label
 
 
-class LinearParams(Params):
+class LinearParams(SearchParams):
+    SEARCHABLE: ClassVar = (
+        *("penalty", "l1_ratio", "scale", "fit_intercept"),
+        *("solver", "learning_rate", "batch_size", "max_iter", "tol"),
+    )
+
     loss: Literal["logistic", "hinge", "squared", "softmax"] = "logistic"
     label: str = Field("label", description="The column or expression to predict.")
     features: Names = Field(None, description="By default all columns that have no other role.")

@@ -1,8 +1,9 @@
 """The two solvers of `linear`: L-BFGS on all rows, and mini-batch gradient descent."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,26 +29,33 @@ class Solution(NamedTuple):
     warning: str | None
 
 
-def fit_by_lbfgs(task: Task, params: LinearParams, pooled: PooledLoss) -> Solution:
+class LbfgsSolver:
     """Rank 0 searches and broadcasts each point, since different CPUs could round differently.
 
     L-BFGS needs a smooth loss, so the hinge is fitted in stages, each smoothed less than the last.
     """
-    smoothings = _SMOOTHINGS if params.loss == "hinge" else (0.0,)
-    l1 = np.broadcast_to(pooled.l1, pooled.shape).ravel()
-    search = Lbfgs(l1, params.tolerance, pooled.label_unit)
-    state = task.state(search=search, stage=0, recent=[])
-    for _ in task.steps():
+
+    def __init__(self, task: Task, params: LinearParams, pooled: PooledLoss) -> None:
+        self._task, self._params, self.pooled = task, params, pooled
+
+    def first_state(self) -> dict[str, Any]:
+        l1 = np.broadcast_to(self.pooled.l1, self.pooled.shape).ravel()
+        search = Lbfgs(l1, self._params.tolerance, self.pooled.label_unit)
+        return {"search": search, "stage": 0, "recent": []}
+
+    def step(self, state: Any, number: int) -> Solution | None:
+        task, params, pooled, search = self._task, self._params, self.pooled, state.search
+        smoothings = _SMOOTHINGS if params.loss == "hinge" else (0.0,)
         is_done = search.outcome is not None or search.iterations >= params.iteration_limit
         decision = search.point if is_done else search.trial, smoothings[state.stage], is_done
         flat, smoothing, is_done = task.data.broadcast("the next coefficients to try", decision)
         point = flat.reshape(pooled.shape)
         if is_done:
-            break
+            return self._solution(point, search)
         loss = partial(hinge, smoothing=smoothing) if smoothing else None
         value, gradient, weight = pooled.sums(point, loss)
         if task.rank != 0:
-            continue
+            return None
         ridge = pooled.l2 * point
         smooth = value / weight + float(np.sum(ridge * point)) / 2
         search.tell(smooth, (gradient / weight + ridge).ravel())
@@ -60,18 +68,20 @@ def fit_by_lbfgs(task: Task, params: LinearParams, pooled: PooledLoss) -> Soluti
             if search.outcome and state.stage + 1 < len(smoothings):
                 state.stage, state.recent = state.stage + 1, []
                 search.restart()
+        return None
 
-    warning = {
-        "converged": None,
-        "stuck": "the fit did not reach `tol`: no step, however short, improves it",
-        None: f"the fit did not converge in {search.iterations} iterations; see `max_iter`",
-    }[search.outcome]
-    if warning is None and pooled.is_nearly_collinear:
-        warning = (
-            "the fit may have stopped short: without an intercept, columns whose means dwarf "
-            "their spread are nearly collinear; set `fit_intercept`"
-        )
-    return Solution(point, search.iterations, warning is None, warning)
+    def _solution(self, point: Floats, search: Lbfgs) -> Solution:
+        warning = {
+            "converged": None,
+            "stuck": "the fit did not reach `tol`: no step, however short, improves it",
+            None: f"the fit did not converge in {search.iterations} iterations; see `max_iter`",
+        }[search.outcome]
+        if warning is None and self.pooled.is_nearly_collinear:
+            warning = (
+                "the fit may have stopped short: without an intercept, columns whose means dwarf "
+                "their spread are nearly collinear; set `fit_intercept`"
+            )
+        return Solution(point, search.iterations, warning is None, warning)
 
 
 def batch_sizes(batch: int, rows: Sequence[int]) -> list[int]:
@@ -99,35 +109,79 @@ class _SgdBatches:
         return np.sort(self._order[number * self._size : (number + 1) * self._size])
 
 
-def fit_by_sgd(task: Task, params: LinearParams, pooled: PooledLoss, rows: list[int]) -> Solution:
+class SgdSolver:
     """`rows` has each part's number of rows.
 
     The ranks take equal shares of a batch. Their rows are weighted by the size of their part.
     """
-    rank, rows = (0, rows[:1]) if pooled.by_columns else (task.rank, rows)
-    sizes = batch_sizes(params.batch_size, rows)
-    _check_batch(task, sizes[rank], (pooled.shape[0] - 1) * pooled.shape[1])
-    row_weights = [held / max(size, 1) for held, size in zip(rows, sizes, strict=True)]
-    factor = row_weights[rank] / max(row_weights)
-    batches = _SgdBatches(rows[rank], sizes[rank], [task.seed, rank])
 
-    state, rate = task.state(point=np.zeros(pooled.shape)), params.learning_rate
-    for step in task.steps(params.iteration_limit):
-        value, gradient, weight = pooled.sums(state.point, rows=batches.at(step), factor=factor)
+    def __init__(
+        self, task: Task, params: LinearParams, pooled: PooledLoss, rows: list[int]
+    ) -> None:
+        self._task, self._params, self.pooled = task, params, pooled
+        rank, rows = (0, rows[:1]) if pooled.by_columns else (task.rank, rows)
+        sizes = batch_sizes(params.batch_size, rows)
+        _check_batch(task, sizes[rank], (pooled.shape[0] - 1) * pooled.shape[1])
+        row_weights = [held / max(size, 1) for held, size in zip(rows, sizes, strict=True)]
+        self._factor = row_weights[rank] / max(row_weights)
+        self._batches = _SgdBatches(rows[rank], sizes[rank], [task.seed, rank])
+
+    def first_state(self) -> dict[str, Any]:
+        return {"point": np.zeros(self.pooled.shape)}
+
+    def step(self, state: Any, number: int) -> Solution | None:
+        params, pooled, rows = self._params, self.pooled, self._batches.at(number)
+        value, gradient, weight = pooled.sums(state.point, rows=rows, factor=self._factor)
         # Scaled only after the sum: a gradient that cancels must give a sign of exactly 0.
+        rate = params.learning_rate
         state.point -= rate * gradient / weight
         state.point -= rate * (pooled.l1 * np.sign(state.point) + pooled.l2 * state.point)
         if not np.isfinite(value):
             raise InputError(
-                f"sgd diverged by step {step + 1}; lower `learning_rate`, or set `scale`"
+                f"sgd diverged by step {number + 1}; lower `learning_rate`, or set `scale`"
             )
-        task.report(loss=value / weight)
-        if converged := value / weight <= params.tolerance:
-            break
+        self._task.report(loss=value / weight)
+        converged = value / weight <= params.tolerance
+        if not converged and number + 1 < params.iteration_limit:
+            return None
+        start, end = (sum(pooled.objective(p)) for p in (np.zeros(pooled.shape), state.point))
+        warning = "sgd ended worse than it began; lower `learning_rate`, or set `scale`"
+        return Solution(state.point, number + 1, converged, None if end <= start else warning)
 
-    start, end = (sum(pooled.objective(p)) for p in (np.zeros(pooled.shape), state.point))
-    warning = "sgd ended worse than it began; lower `learning_rate`, or set `scale`"
-    return Solution(state.point, step + 1, converged, None if end <= start else warning)
+
+Solver = LbfgsSolver | SgdSolver
+
+
+def solve(task: Task, solver: Solver) -> Solution:
+    """Run a job's only fit, with the solver's state as the task's."""
+    state = task.state(**solver.first_state())
+    for number in task.steps():
+        if solution := solver.step(state, number):
+            break
+    assert solution is not None
+    return solution
+
+
+class SolverFit:
+    """One fit of a series. Its answer is what `conclude` makes of the solution."""
+
+    def __init__(self, solver: Solver, conclude: Callable[[Solution], Any]) -> None:
+        self._solver, self._conclude = solver, conclude
+        self._state = SimpleNamespace(**solver.first_state(), steps=0)
+
+    def advance(self) -> Any:
+        solution = self._solver.step(self._state, self._state.steps)
+        self._state.steps += 1
+        return solution and self._conclude(solution)
+
+    def state_dict(self) -> dict[str, Any]:
+        fields = vars(self._state).items()
+        return {name: v.state_dict() if isinstance(v, Lbfgs) else v for name, v in fields}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "search" in state:
+            self._state.search.load_state_dict(state.pop("search"))
+        vars(self._state).update(state)
 
 
 def _check_batch(task: Task, rows: int, parameters: int) -> None:

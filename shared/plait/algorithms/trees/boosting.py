@@ -4,6 +4,7 @@ Before it is added, each row's number is rounded to a multiple of a power of two
 share. That unit follows from the largest number of its kind, known to within a factor of 16.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -34,10 +35,17 @@ class Booster:
     """
 
     def __init__(
-        self, task: Task, params: TreesParams, design: DesignMatrix, binned: Binned, chosen: Mask
+        self,
+        task: Task,
+        params: TreesParams,
+        design: DesignMatrix,
+        binned: Binned,
+        chosen: Mask,
+        conclude: Callable[["Booster"], Any],
     ) -> None:
         assert design.label is not None
         self._task, self._params, self._design = task, params, design
+        self._conclude = conclude
         self._labels, self._loss, self._features = design.label, LOSSES[params.loss], binned.scales
         self._sampler, total = RowSampler(task, design), design.shape[0]
         self._grower = Grower(task.data, binned, total, params)
@@ -65,7 +73,11 @@ class Booster:
         self.history = state["history"]
         self._replace_trees([Tree(*map(np.array, arrays)) for arrays in state["trees"]])
 
-    def advance(self) -> bool:
+    def advance(self) -> Any:
+        """Take a step. Once the fit is over, give what `conclude` makes of it."""
+        return self._conclude(self) if self._add_round() else None
+
+    def _add_round(self) -> bool:
         """Score the model so far, and add a round unless it is finished. Gives whether it is.
 
         The scores travel with the next root's histogram.

@@ -3,18 +3,27 @@
 The modules with compiled loops are imported late, since Numba is slow to import.
 """
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import special
 
 from plait import Task, algorithm
+from plait.algorithms.common.cross_validation import Learner, fit_best
+from plait.algorithms.common.fold_scores import HeldOut
 from plait.algorithms.common.reporting import refuse_rows
+from plait.algorithms.common.series import Start
+from plait.algorithms.trees.losses import LOSSES
 from plait.algorithms.trees.params import TreesParams
-from plait.arrays import Floats
+from plait.arrays import Floats, Mask
 from plait.errors import DataError, InputError
 from plait.federation import DesignMatrix
 from plait.predict import Model, Outputs, Rows, class_names
+
+if TYPE_CHECKING:
+    from plait.algorithms.trees.boosting import Booster
 
 GUARDED_BINS = 32
 _MAX_CLASSES = 256
@@ -60,32 +69,74 @@ def trees(task: Task, params: TreesParams) -> dict[str, Any]:
     )
     design = reader.rows
     _check_label(task, params, design)
-    [params] = _within_limits(task, [params])
-    [data] = read_binned(task, reader, [params]).values()
-    booster = Booster(task, params, design, data.binned, np.ones(design.local.shape[0], bool))
-    task.state(booster=booster)
-    for _ in task.steps():
-        if booster.advance():
-            break
-    return report(task, params, design, data, booster) if task.rank == 0 else {}
+    limited = _limiter(task, params, design)
+    binned = read_binned(task, reader, list(map(limited, params.candidates())))
+
+    def start(candidate: TreesParams, chosen: Mask, conclude: Callable[[Booster], Any]) -> Booster:
+        data = binned[candidate.bins, candidate.min_leaf]
+        for other in (each for each in binned.values() if each is not data):
+            other.binned.release()
+        return Booster(task, candidate, design, data.binned, chosen, conclude)
+
+    def without(candidate: TreesParams, held_out: Mask) -> Booster:
+        return start(limited(candidate), ~held_out, partial(_held_out, params, design, held_out))
+
+    def whole(candidate: TreesParams) -> list[Start]:
+        rows = np.ones(design.local.shape[0], bool)
+        return [lambda _: start(limited(candidate), rows, lambda booster: booster)]
+
+    learner = Learner[TreesParams](lambda _: design, lambda _: 0, without, whole)
+    best, [booster], chosen = fit_best(task, params, learner)
+    if task.rank != 0:
+        return {}
+    best = limited(best)
+    return report(task, best, design, binned[best.bins, best.min_leaf], booster) | chosen
 
 
-def _within_limits(task: Task, candidates: list[TreesParams]) -> list[TreesParams]:
-    """Fine histograms have many cells with one row, so some sites allow only coarse ones."""
+def _held_out(params: TreesParams, design: DesignMatrix, rows: Mask, booster: "Booster") -> HeldOut:
+    assert design.label is not None
+    assert design.encoding.label is not None
+    margins, classes = booster.margins[:, rows], list(design.encoding.label.levels or ())
+    outputs = _outputs(params.loss, margins.T, classes)
+    if params.loss != "poisson":
+        return HeldOut(outputs)
+    return HeldOut(
+        outputs, {"deviance": LOSSES["poisson"].derivatives(margins, design.label[rows])[2]}
+    )
+
+
+def _limiter(
+    task: Task, params: TreesParams, design: DesignMatrix
+) -> Callable[[TreesParams], TreesParams]:
+    """Refuse a job whose histograms the policies forbid, or give a function that keeps to them.
+
+    Fine histograms have many cells with one row, so some sites allow only coarse, pooled ones.
+    """
     table = task.data
     if not table.is_pooled:
         table.disclose(
             "unless sums are secure and every site has `counts: pooled`, the histograms of `trees`"
         )
     if table.limits.row_level:
-        return candidates
-    fewest, limited = table.fewest_rows(), []
-    for params in candidates:
-        update = {"bins": min(params.bins, GUARDED_BINS), "min_leaf": max(params.min_leaf, fewest)}
-        for name in sorted(params.model_fields_set & update.keys()):
-            if update[name] != getattr(params, name):
+        return lambda candidate: candidate
+    if params.folds == "site":
+        left = len({part.site for part in design.counts if part.used and not part.is_small}) - 1
+        if left < table.limits.min_sites:
+            table.disclose(
+                f"with a site held out, histograms of fewer than {table.limits.min_sites} sites"
+            )
+        if table.policy.require_secure:
+            table.disclose("under `require_secure`, histograms with and without a site")
+    fewest = table.fewest_rows()
+
+    def limited(candidate: TreesParams) -> TreesParams:
+        bins, min_leaf = min(candidate.bins, GUARDED_BINS), max(candidate.min_leaf, fewest)
+        update = {"bins": bins, "min_leaf": min_leaf}
+        for name in sorted(candidate.model_fields_set & update.keys()):
+            if update[name] != getattr(candidate, name):
                 table.warn(f"`{name}` is {update[name]}, the limit under the sites' policies")
-        limited.append(params.model_copy(update=update))
+        return candidate.model_copy(update=update)
+
     return limited
 
 

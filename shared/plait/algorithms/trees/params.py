@@ -1,15 +1,21 @@
 """The parameters of `trees`."""
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from plait.fields import Categorical, Names, Params, Where, check_label
+from plait.algorithms.common.search import SearchParams
+from plait.fields import Categorical, Names, Where, check_label
 
 MAX_BINS = 256
 
 
-class TreesParams(Params):
+class TreesParams(SearchParams):
+    SEARCHABLE: ClassVar = (
+        *("rounds", "depth", "learning_rate", "bins", "penalty", "min_leaf"),
+        *("subsample", "column_sample", "validation", "early_stopping"),
+    )
+
     loss: Literal["logistic", "squared", "softmax", "poisson"] = "logistic"
     label: str = Field("label", description="The column or expression to predict.")
     features: Names = Field(None, description="By default all columns that have no other role.")

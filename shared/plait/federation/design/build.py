@@ -14,6 +14,7 @@ from plait.errors import DataError, InputError, PolicyError, UsageError
 from plait.federation.design.clusters import Clusters
 from plait.federation.design.disclosure import check_block, check_cells, check_variables
 from plait.federation.design.encoding import Coded, Encoding, Unknown
+from plait.federation.design.holdout import check_levels, check_sizes
 from plait.federation.design.request import MatrixRequest
 from plait.federation.design.rows import RowSelection
 from plait.federation.matrix.matrix import FederatedMatrix
@@ -91,20 +92,22 @@ class DesignMatrix(FederatedMatrix):
         other._pieces, other.encoding = self._pieces.with_block(local), encoding
         return other
 
-    def check_holdout(self, what: str, training: Mask, held_out: Mask, parameters: int = 0) -> None:
-        """Collective. Let the policy judge a fit to some of `local`, and a score on others."""
+    def check_holdout(
+        self, what: str, training: Mask, held_out: Mask, parameters: int = 0, is_site: bool = False
+    ) -> None:
+        """Collective. Let the policy judge a fit to some rows of `local`, and a score on others.
+
+        Set `is_site` if the held-out rows are one site's.
+        """
         gate = self._pieces.gate
+        assert self.label is not None
+        judges_both = is_site or not gate.is_pooled or gate.any(gate.policy.min_difference > 0)
         try:
-            counts = gate.judged([gate.people.count(rows) for rows in (training, held_out)])
-            for count in counts:
-                gate.policy.check_rows(gate.site, count, pooled=gate.is_pooled)
-            gate.policy.check_parameters(gate.site, parameters, counts[0], pooled=gate.is_pooled)
-            if gate.check_rows:
-                rows = self.kept.copy()
-                rows[self.kept] = training
-                gate.check_rows(rows, {})
+            check_sizes(gate, self.kept, training, held_out, parameters)
+            for rows in (training, held_out) if judges_both else (training,):
+                check_levels(gate, self.encoding, self.local, self.label, rows)
         except PolicyError as error:
-            raise PolicyError(f"{error} (on one side of {what})") from None
+            raise PolicyError(f"with {what} held out, {error}") from None
 
 
 def select_rows(

@@ -14,6 +14,7 @@ import polars as pl
 
 from plait.arrays import Floats
 from plait.federation.pooling.gate import Gate
+from plait.federation.pooling.people import draw_by_id
 from plait.policy import refuse
 
 _SAMPLE = 100
@@ -31,7 +32,7 @@ class Clusters:
         self._gate, self.name, self._is_site = gate, name, is_site
         self.codes = (ids.rank("dense").cast(pl.Int64) - 1).to_numpy() if len(ids) else np.arange(0)
         own = ids.unique().sort()
-        self.held = len(own)
+        self.held, self._own = len(own), own
         self._firsts = [sites.index(site) for site in sites]
         if not is_site and sites.count(gate.site) > 1:
             if not gate.policy.row_level:
@@ -57,6 +58,10 @@ class Clusters:
         for places, part in zip(self._places, parts, strict=True):
             totals[places] += part
         return totals
+
+    def draw(self, key: bytes) -> Floats:
+        """A uniform number for each of this part's rows, which follows from `key` and its id."""
+        return np.asarray(draw_by_id(self._own.cast(pl.String), key)[self.codes])
 
     def check(self, parameters: int) -> None:
         """Collective. The products of a few clusters' sums give those sums away.

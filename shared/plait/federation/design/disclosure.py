@@ -38,7 +38,7 @@ def check_variables(selection: RowSelection, request: MatrixRequest) -> None:
         if isinstance(values := selection.values.get(variable), np.ndarray)
         and not variable.lump_min
     ]
-    _check_exceptions(selection.gate, columns)
+    check_exceptions(selection.gate, columns)
 
 
 def check_cells(
@@ -99,10 +99,10 @@ def check_block(
         columns, begin = range(begin, begin + width), begin + width
         if len(term) > 1:
             name = ":".join(encoding.variables[at].name for at, _ in term)
-            products += [(name, partial(_column_of, by_column, column)) for column in columns]
+            products += [(name, partial(column_of, by_column, column)) for column in columns]
         elif not (request.predictors[term[0][0]].is_computed or term[0][0] in splines):
             plain += columns
-    _check_exceptions(gate, products)
+    check_exceptions(gate, products)
     # The plain columns of a list may be too many to factorise.
     every = list(range(int(encoding.intercept), begin))
     if not (request.is_formula or splines or any(v.is_derived for v in request.predictors)):
@@ -187,11 +187,11 @@ def _check_knots(selection: RowSelection, variables: dict[Variable, Coded]) -> N
             gate.policy.refuse_singling_out(gate.site, name, pooled=gate.is_pooled)
 
 
-def _column_of(block: Block, column: int) -> Floats:
+def column_of(block: Block, column: int) -> Floats:
     return dense(block[:, [column]]).ravel()
 
 
-def _check_exceptions(gate: Gate, columns: Sequence[Column]) -> None:
+def check_exceptions(gate: Gate, columns: Sequence[Column]) -> None:
     """Refuse a column in which some people, but too few, differ from the commonest value."""
     fewest, people = gate.limits.min_level_count, gate.people
     if fewest <= 1 or not columns:
