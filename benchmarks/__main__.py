@@ -13,7 +13,7 @@ from benchmarks import chart
 from benchmarks.figures import Figure
 
 _VERDICTS = {True: "met", False: "MISSED", None: ""}
-_FIRST = ["one_host", "all_reduce", "glm", "kmeans", "graph_embedding", "slow_links"]
+_FIRST = ["one_host", "reducer", "all_reduce", "glm", "kmeans", "graph_embedding", "slow_links"]
 
 
 def _available() -> list[str]:

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -126,8 +126,10 @@ def redis_url(tmp_path_factory):
         "container" if images.REDIS.is_available() else "local"
     )
     with _redis(kind, tmp_path_factory.mktemp("redis")) as url:
-        assert check_server(getattr(url, "redis_url", url)) == []
-        yield url
+        direct = getattr(url, "redis_url", url)
+        assert check_server(direct) == []
+        with routes.reducer(direct) if routes.OF_THE_RUN == "reducer" else nullcontext():
+            yield url
 
 
 @pytest.fixture(params=["in lock step", "with a lag"])

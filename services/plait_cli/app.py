@@ -49,6 +49,7 @@ for _command in (
     services.up,
     services.coordinator,
     services.gateway,
+    services.reducer,
     services.worker,
     services.token,
     site.key,

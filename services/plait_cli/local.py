@@ -1,11 +1,13 @@
-"""A whole cluster on this machine: Redis, a coordinator and one worker a site.
+"""A whole cluster on this machine: Redis, a coordinator, one worker a site, and perhaps a reducer.
 
 The coordinator's port is bound before it starts. So all the services can start at the same time:
 a worker that is ready early just waits in the socket's backlog. Importing the numeric libraries
 takes longest, so that begins first, and is done once for all the sites.
 """
 
+import math
 import os
+import secrets
 import signal
 import socket
 import tempfile
@@ -73,6 +75,7 @@ class LocalCluster:
         state: Path | None = None,
         token: str | None = None,
         log_level: LogLevel = LogLevel.ERROR,
+        reducer: bool = False,
     ) -> None:
         self._policy = policy
         self._only_algorithm = only_algorithm
@@ -80,6 +83,7 @@ class LocalCluster:
         self._state = state
         self._given_token = token
         self._log_level = log_level
+        self._reducer_password = secrets.token_hex(24) if reducer else None
         self._children: list[ServiceProcess] = []
         self._stack, self._redis = ExitStack(), ExitStack()
 
@@ -98,7 +102,8 @@ class LocalCluster:
     def start(self, sites: Sequence[LocalSite]) -> None:
         from plait.transport.server import LocalRedis
 
-        self._start_coordinator(self._redis.enter_context(LocalRedis()).url)
+        redis_url = self._redis.enter_context(LocalRedis()).url
+        self._start_coordinator(redis_url)
 
         preload.skip_httpx_cli()
         from plait.api.client import Client
@@ -106,6 +111,8 @@ class LocalCluster:
         # This loads the HTTP libraries, which the workers then inherit.
         self.client = self._stack.enter_context(Client(self.url, self.token, patience=2.0))
         self._start_workers(sites)
+        if self._reducer_password:
+            self._start_reducer(redis_url, self._reducer_password)
         starting = set(self._children)
         while starting:
             starting.discard(next_ready(self._children))
@@ -143,7 +150,13 @@ class LocalCluster:
         with listener:
             port = listener.getsockname()[1]
             self.url = f"http://127.0.0.1:{port}"
-            settings = Settings(state=state, redis_url=redis_url, port=port, admin_token=self.token)
+            settings = Settings(
+                state=state,
+                redis_url=redis_url,
+                port=port,
+                admin_token=self.token,
+                reducer_password=self._reducer_password,
+            )
             self._add("coordinator", partial(_serve_coordinator, settings, listener))
 
     def _start_workers(self, sites: Sequence[LocalSite]) -> None:
@@ -169,6 +182,16 @@ class LocalCluster:
             with fork_server:
                 self._add(f"worker {site.name}", serve)
 
+    def _start_reducer(self, redis_url: str, password: str) -> None:
+        from plait.transport.admin import REDUCER_USER
+        from plait.transport.urls import as_user
+
+        serve = partial(_serve_reducer, as_user(redis_url, REDUCER_USER, password))
+        with deferring_stop_signals():
+            # It is not among the children, since the cluster neither waits for it nor needs it.
+            reducer = ServiceProcess("reducer", serve, self._scratch, self._log_level)
+            self._stack.callback(reducer.end, 0.0)
+
     def _add(self, name: str, serve: Serve) -> None:
         with deferring_stop_signals():
             self._children.append(ServiceProcess(name, serve, self._scratch, self._log_level))
@@ -190,6 +213,12 @@ def _preload(link: socket.socket, only_algorithm: str, on_ready: Callable[[], No
     on_ready()
     started.wait()
     signal.pause()  # A worker that loses its fork server starts another.
+
+
+def _serve_reducer(url: str, on_ready: Callable[[], None]) -> None:
+    from plait.reducer import serve
+
+    serve(url, on_ready, patience=math.inf)  # The coordinator has yet to make its Redis user.
 
 
 def _serve_coordinator(

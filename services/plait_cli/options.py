@@ -14,7 +14,13 @@ from plait.errors import InputError
 if TYPE_CHECKING:
     from plait.api.client import Client
 
-_SECRETS = ("PLAIT_TOKEN", "PLAIT_ADMIN_TOKEN", "PLAIT_REDIS_URL", "PLAIT_DATABASE_URL")
+_SECRETS = (
+    "PLAIT_TOKEN",
+    "PLAIT_ADMIN_TOKEN",
+    "PLAIT_REDIS_URL",
+    "PLAIT_DATABASE_URL",
+    "PLAIT_REDUCER_PASSWORD",
+)
 # Retry only briefly: at a prompt, a wrong address is likelier than a restarting coordinator.
 _PATIENCE_SECONDS = 2.0
 

@@ -35,7 +35,7 @@ class RedisMonitor:
         self._may_fall_back = settings.task_users == "auto"
         self._url = urls.trusting(settings.redis_url, settings.ca)
         self._public_url = settings.public_redis_url or settings.redis_url
-        self._users = AclUsers(redis_secret(settings.state))
+        self._users = AclUsers(redis_secret(settings.state), settings.reducer_password)
         self._live = live
         self._tried: Collection[TaskId] = ()
         self._groups: set[tuple[str, int | None]] = set()

@@ -18,7 +18,7 @@ class Settings:
     `ca` is the authority of Redis's certificate. `task_users` says whether each task gets a Redis
     ACL user: `auto` if Redis allows it, `required` to start no job without, or `off`.
     `max_upload` is in MiB. `max_requests`, in a second, and `max_queued_jobs` apply to each token
-    that has no limit of its own.
+    that has no limit of its own. With a `reducer_password`, Redis has an ACL user for reducers.
     """
 
     state: Path
@@ -38,6 +38,7 @@ class Settings:
     keep_days: float | None = None
     max_requests: int = 1000
     max_queued_jobs: int = 5000
+    reducer_password: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if not 0.1 <= self.lease <= 3600:

@@ -3,6 +3,7 @@
 import logging
 import os
 import shlex
+import signal
 from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
@@ -56,7 +57,7 @@ def up(
 
     folders = _folders_by_site(sites or ["local=."])
     cluster = LocalCluster(
-        policy=policy, port=port, state=state, token=admin_token, log_level=log_level
+        policy=policy, port=port, state=state, token=admin_token, log_level=log_level, reducer=True
     )
     with suppress(KeyboardInterrupt), cluster:
         cluster.start(
@@ -97,6 +98,10 @@ def coordinator(
         TaskUsersChoice,
         flag("--task-users", "Whether each task gets a Redis ACL user."),
     ] = TaskUsersChoice.auto,
+    reducer_password: Annotated[
+        str | None,
+        flag("--reducer-password", "Keep the Redis user plait-reducer.", metavar="PASSWORD"),
+    ] = None,
     max_upload: Annotated[
         int, flag("--max-upload", "The largest file or checkpoint.", metavar="MIB", min=1)
     ] = Settings.max_upload,
@@ -132,6 +137,7 @@ def coordinator(
         public_redis_url=public_redis_url,
         ca=ca,
         task_users=task_users.value,  # type: ignore[arg-type]
+        reducer_password=reducer_password,
         max_upload=max_upload,
         keep_days=keep_days,
         max_requests=max_requests,
@@ -154,6 +160,28 @@ def gateway(
 
     start_logging("gateway", log_level, log_format)
     serve(url, redis_url, host, port, ca)
+
+
+def reducer(
+    redis_url: Annotated[str, flag("--redis-url", "The Redis beside it.", metavar="URL")],
+    ca: Ca = None,
+    ready_file: Annotated[
+        Path | None,
+        flag("--ready-file", "Made once it serves.", metavar="FILE", dir_okay=False),
+    ] = None,
+    log_level: Level = LogLevel.INFO,
+    log_format: Format = LogFormat.TEXT,
+) -> None:
+    """Add up the arrays of every group on a Redis, so that sites on slow links move less."""
+    from plait.reducer import serve
+    from plait.transport.urls import trusting
+
+    start_logging("reducer", log_level, log_format)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if ready_file is not None:
+        ready_file.unlink(missing_ok=True)
+    with suppress(KeyboardInterrupt):
+        serve(trusting(redis_url, ca), ready_file.touch if ready_file else lambda: None)
 
 
 def worker(

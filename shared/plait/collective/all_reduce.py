@@ -103,7 +103,9 @@ class AllReduce:
             head = {"dtype": x.dtype.str, "shape": x.shape}
             result, x = working_array(out, x.shape, result_dtype(x.dtype, op)), x.reshape(-1)
             reduction = self._reduction(op, x.dtype, wire, self._everyone)
-            if x.nbytes <= self._limit and not calls.route.prefers_chunks(reduction, len(x)):
+            if x.nbytes <= self._limit and not calls.route.prefers_chunks(
+                calls.number, reduction, len(x)
+            ):
                 posts = calls.handshake(what, head, memory_of(reduction.term(x)))
             else:
                 posts = calls.handshake_and_reduce(what, head, reduction, x, result.reshape(-1))

@@ -13,7 +13,7 @@ from plait.collective.waiting import WaitMonitor
 from plait.errors import UsageError
 from plait.transport import frames
 from plait.transport.frames import Frame
-from plait.transport.keys import Stream
+from plait.transport.keys import REDUCER_CHANNEL, Stream
 from plait.transport.reader import StreamReader
 from plait.transport.writer import StreamWriter
 
@@ -42,7 +42,7 @@ class Channels:
 
     @property
     def names(self) -> list[str]:
-        return list(self._writers)
+        return [name for name in self._writers if not name.startswith(REDUCER_CHANNEL)]
 
     @property
     def waiting_for(self) -> list[int]:

@@ -99,7 +99,7 @@ class MaskedReduce:
         if (reduction := self._reductions.get(words.dtype)) is None:
             reduction = Reduction("sum", words.dtype, None, list(range(calls.size)), is_masked=True)
             self._reductions[words.dtype] = reduction
-        if is_small and not calls.route.prefers_chunks(reduction, len(words)):
+        if is_small and not calls.route.prefers_chunks(calls.number, reduction, len(words)):
             total = np.zeros_like(words)
             for term in self._handshake(memory_of(words)):
                 total += np.frombuffer(term, words.dtype)

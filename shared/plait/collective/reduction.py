@@ -73,6 +73,9 @@ class Reduction:
             result[:] = total
         if result is not out:
             out[:] = result
+        # Of two NaNs, a sum keeps one or the other by the CPU and by their place in the chunk.
+        if out.dtype.kind == "f" and (is_nan := np.isnan(out)).any():
+            out[is_nan] = result[is_nan] = np.nan
         return result
 
     def _scratch(self, length: int) -> Array:

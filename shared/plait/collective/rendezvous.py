@@ -13,7 +13,7 @@ from typing import Any
 
 from plait.errors import GroupTimeoutError, MismatchError
 from plait.transport import frames
-from plait.transport.keys import Keys, Stream
+from plait.transport.keys import REDUCER_SEATS, Keys, Stream, taken_seats
 from plait.transport.shards import KEY_TTL_SECONDS, Shard
 
 EMPTY_FRAME = frames.encode_preamble({}, 0)
@@ -40,16 +40,19 @@ def last_entries(
 
     `first` may queue commands that run before the reads, in the same round trip.
     """
+    return _newest(shard.batch(partial(_queue_reads, keys, first), retry), len(keys))
 
-    def queue(batch: Any) -> None:
-        first(batch)
-        for key in keys:
-            batch.xrevrange(key, count=1)
 
-    replies = shard.batch(queue, retry)
+def _queue_reads(keys: list[str], first: Callable[[Any], object], batch: Any) -> None:
+    first(batch)
+    for key in keys:
+        batch.xrevrange(key, count=1)
+
+
+def _newest(replies: list[Any], count: int) -> list[tuple[bytes, bytes]]:
     return [
         (found[0][0], found[0][1].get(frames.FIELD, b"")) if found else (b"0", EMPTY_FRAME)
-        for found in replies[len(replies) - len(keys) :]
+        for found in replies[len(replies) - count :]
     ]
 
 
@@ -59,7 +62,11 @@ def queue_post(batch: Any, key: str, frame: bytes, *, create: bool) -> None:
     batch.expire(key, KEY_TTL_SECONDS)
 
 
-def _post_and_wait(key: str, hello: bytes | None, after: dict[str, bytes], batch: Any) -> None:
+def _post_and_wait(
+    key: str, hello: bytes | None, after: dict[str, bytes], batch: Any, find_seats: bool = False
+) -> None:
+    if find_seats:
+        batch.pubsub_numsub(*REDUCER_SEATS)
     if hello is not None:
         queue_post(batch, key, hello, create=True)
     for stream, id in after.items():
@@ -79,7 +86,10 @@ def meet(
     offer: dict[str, Any],
     timeout: float | None,
 ) -> tuple[list[str], list[dict[str, Any]]]:
-    """Wait until all ranks have joined. Returns their nonces, and their offers of keys."""
+    """Wait until all ranks have joined. Returns their nonces and their offers.
+
+    If `offer` has "seats", it fills in those that have a reducer, at no cost in round trips.
+    """
     streams = [hello_key(shard, keys, other) for other in range(size)]
     began = time.monotonic()
     others = [other for other in range(size) if other != rank]
@@ -87,9 +97,13 @@ def meet(
     posted = {"nonce": nonce, "view": view, "offer": offer}
     unsent: bytes | None = frames.encode_preamble(posted, 0)
     after = {streams[other]: b"0" for other in others[:_MAX_AWAITED]}
+    find_seats = "seats" in offer and size > 1
     while True:
-        first = partial(_post_and_wait, streams[rank], unsent, after)
-        ids, entries = zip(*last_entries(shard, streams, first), strict=True)
+        first = partial(_post_and_wait, streams[rank], unsent, after, find_seats=find_seats)
+        replies = shard.batch(partial(_queue_reads, streams, first))
+        if find_seats:  # No rank is done before this one has posted again, with a whole view.
+            offer, find_seats = offer | {"seats": taken_seats(replies[0])}, False
+        ids, entries = zip(*_newest(replies, size), strict=True)
         hellos = [frames.decode(entry).head for entry in entries]
         if hellos[rank].get("nonce", nonce) != nonce:
             raise MismatchError(f"another process joined group {keys.group!r} as rank {rank} too")

@@ -94,6 +94,11 @@ class SessionKeys:
         label = ("stream", channel, writer, reader, lane)
         return StreamCipher(derive_key(secret, self._transcript, *label), msgpack.packb(label))
 
+    def pad(self, words: Words, operation: np.ufunc, *label: object) -> None:
+        """Add or subtract, in place, words that all ranks know and nobody else does."""
+        key = derive_key(self._group_secret, self._transcript, "pad", *label)
+        _add_keystreams(words, [(key, operation)])
+
     def mask(self, words: Words, *label: object) -> None:
         """Hide `words` in place. The masks cancel in the sum over all ranks, and in no smaller one.
 

@@ -24,6 +24,15 @@ _COMMANDS = (
     *("xread", "xrange", "xrevrange", "exists"),
     *("subscribe", "pubsub|numsub", "cluster|slots", "select", "ping"),
 )
+# A selector, so that a rank may publish nothing but its requests to reducers.
+_ASK_REDUCERS = "(resetchannels &plait-reducer:seat:* +publish)"
+REDUCER_USER = "plait-reducer"
+REDUCER_RULES = (
+    *("%R~plait:*:reducer:*/reduce.*", "~plait:*:0:all:*/reduce.*", "&plait-reducer:*"),
+    *("+xread", "+xrange", "+xadd", "+subscribe", "+pubsub|numsub"),
+    *("+cluster|slots", "+select", "+ping"),
+)
+"""A reducer may read the terms that are addressed to it, and write results."""
 # Errors that mean a temporary state, and not that the server forbids ACL commands.
 _TEMPORARY_CODES = ("BUSY", "MISCONF", "NOREPLICAS")
 _TEMPORARY_ERRORS = (OutOfMemoryError, ReadOnlyError, ClusterDownError, TryAgainError)
@@ -85,7 +94,7 @@ def group_rules(key_suffix: str) -> list[str]:
     Beyond a task's commands, it has those of PyTorch's store, and SCAN to delete a group's keys.
     """
     commands = (*_COMMANDS, "@hash", "@transaction", "scan")
-    access = (f"~plait:*{key_suffix}", "&plait:*")
+    access = (f"~plait:*{key_suffix}", "&plait:*", _ASK_REDUCERS)
     return ["reset", "resetchannels", "on", *access, *(f"+{command}" for command in commands)]
 
 
@@ -95,10 +104,12 @@ class AclUsers:
     A user may write only its rank's streams, and read only those addressed to its rank or to all.
     Its password is derived from a secret and the task, so nothing is stored: a restarted
     coordinator hands out the same login, and can create the same user on a restarted Redis.
+
+    With a `reducer_password` there is also a user for reducers.
     """
 
-    def __init__(self, secret: str) -> None:
-        self._secret = secret.encode()
+    def __init__(self, secret: str, reducer_password: str | None = None) -> None:
+        self._secret, self._reducer_password = secret.encode(), reducer_password
         self._prefix = f"{USER_PREFIX}{self._derive('owner')[:8]}."
 
     def url(self, url: str, task: Rank) -> str:
@@ -127,6 +138,10 @@ class AclUsers:
             batch.execute_command("ACL DELUSER", trial, *(present - wanted.keys()))
             for name in wanted.keys() - present:
                 batch.execute_command("ACL SETUSER", name, *self._rules(wanted[name]))
+            if self._reducer_password:
+                digest = hashlib.sha256(self._reducer_password.encode()).hexdigest()
+                login = ("reset", "resetchannels", "on", f"#{digest}")
+                batch.execute_command("ACL SETUSER", REDUCER_USER, *login, *REDUCER_RULES)
             # An error raised by redis-py would quote the command, which has a password's hash.
             for reply in batch.execute(raise_on_error=False):
                 if isinstance(reply, Exception):
@@ -144,7 +159,7 @@ class AclUsers:
         return [
             *("reset", "resetchannels", "on", f"#{digest}"),
             *(f"~{keys}{rank}:*", f"%R~{keys}*:{rank}:*", f"%R~{keys}*:all:*"),
-            f"&{keys}{rank}:all:*",
+            *(f"&{keys}{rank}:all:*", _ASK_REDUCERS),
             *(f"+{command}" for command in _COMMANDS),
         ]
 

@@ -12,6 +12,7 @@ from typing import Any
 from plait.collective.channels import Channels
 from plait.collective.communicator import Communicator
 from plait.collective.routes.pipeline import network_lag
+from plait.collective.routes.reducers import MIN_RANKS, ReducerRoute, common_seats
 from plait.collective.routes.route import Route
 from plait.collective.routes.segment import MAX_RANKS, Segment, host_id, new_segment
 from plait.collective.routes.shared_memory import SharedMemoryRoute
@@ -21,16 +22,22 @@ from plait.secure.handshake import Introduction, Member
 from plait.transport.keys import Keys
 
 
-def _is_on(variable: str) -> bool:
-    if (value := os.environ.get(variable) or "on") not in ("on", "off"):
-        raise InputError(f"{variable} must be 'on' or 'off', not {value!r}")
-    return value == "on"
+def _setting(variable: str, *values: str) -> str:
+    if (value := os.environ.get(variable) or values[0]) not in values:
+        raise InputError(f"{variable} must be one of {', '.join(values)}, not {value!r}")
+    return value
 
 
 def offer(keys: Keys, member: Member, shared_memory: bool) -> dict[str, Any]:
     """What this rank adds to its hello."""
-    may_share = _is_on("PLAIT_SHARED_MEMORY") and shared_memory
-    return {"host": host_id(keys.group, keys.attempt, member.site) if may_share else None}
+    offered: dict[str, Any] = {}
+    if _setting("PLAIT_SHARED_MEMORY", "on", "off") == "on" and shared_memory:
+        offered["host"] = host_id(keys.group, keys.attempt, member.site)
+    # A site that pins its partners does not trust the hub, and could not tell a false total.
+    reducers = _setting("PLAIT_REDUCERS", "auto", "off", "always")
+    if reducers != "off" and member.partners is None:
+        offered |= {"seats": [], "always": reducers == "always"}
+    return offered
 
 
 def choose(
@@ -49,6 +56,10 @@ def choose(
     is_one_host = len(places) == 1 and offers[0].get("host") and 1 < calls.size <= MAX_RANKS
     if is_one_host and (segment := _share_segment(calls, channels)):
         return SharedMemoryRoute(segment, channels)
+    always = all(other.get("always") for other in offers)
+    if all("seats" in other for other in offers) and calls.size >= (2 if always else MIN_RANKS):
+        seats = common_seats(other["seats"] for other in offers)
+        return ReducerRoute(streams, channels, seats, always=always)
     return streams
 
 

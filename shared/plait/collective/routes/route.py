@@ -43,5 +43,5 @@ class Route(Protocol):
         Returns [] if it has reduced. Otherwise it returns the posts, and has left `out` alone.
         """
 
-    def prefers_chunks(self, reduction: Reduction, length: int) -> bool:
+    def prefers_chunks(self, call: int, reduction: Reduction, length: int) -> bool:
         """Whether `post_and_reduce` is quicker even for an array that would fit in the post."""

@@ -77,7 +77,7 @@ class SharedMemoryRoute:
                 chunk, at = data[start : start + size], (stream.reader or 0) * size
                 chunk[:] = segment.slots[stream.writer][at : at + len(chunk)]
 
-    def prefers_chunks(self, reduction: Reduction, length: int) -> bool:
+    def prefers_chunks(self, call: int, reduction: Reduction, length: int) -> bool:
         return False
 
     def post_and_reduce(

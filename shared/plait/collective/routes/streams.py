@@ -82,7 +82,7 @@ class StreamRoute:
         self.pipeline.start(call, -(-longest // size), [Stage(send), Stage(take, reads)])
         self.pipeline.finish()
 
-    def prefers_chunks(self, reduction: Reduction, length: int) -> bool:
+    def prefers_chunks(self, call: int, reduction: Reduction, length: int) -> bool:
         return False
 
     def reduce(self, call: int, reduction: Reduction, x: Array, out: Array) -> None:
