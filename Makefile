@@ -8,6 +8,7 @@ TORCH_VERSION := 2.13
 WORKERS ?= 3
 PYTEST := .venv/bin/pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder --ignore tests/torch
 SERVERS := test-cluster test-valkey test-tls test-tunnel
+ROUTES := test-shared-memory test-reducer
 SIDE_BY_SIDE := --jobs 2 --output-sync --no-print-directory
 # A marker expression to which the slow, PyTorch and server tests are narrowed.
 ONLY :=
@@ -19,7 +20,7 @@ COMPILE := $(UV) pip compile -q --universal --python-version 3.11 --no-header --
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo study test test-slow test-servers test-torch test-smoke test-all lint bench chaos pins
-.PHONY: $(SERVERS) test-lowest setup setup-torch setup-tools
+.PHONY: $(SERVERS) $(ROUTES) test-routes test-lowest setup setup-torch setup-tools
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -50,6 +51,13 @@ test-cluster: setup
 test-valkey test-tls test-tunnel: test-%: setup
 	PLAIT_TEST_REDIS=$* .venv/bin/pytest -m "$(ONLY)" $(ON_SERVERS) $(ARGS)
 
+test-routes: setup ## Run the collective and failure tests through shared memory, and through a reducer
+	$(MAKE) $(SIDE_BY_SIDE) $(ROUTES)
+
+$(ROUTES): test-%: setup
+	PLAIT_TEST_ROUTE=$* .venv/bin/pytest tests/collective tests/failures/test_links.py \
+		tests/failures/test_processes.py tests/failures/test_limits.py $(ARGS)
+
 ON_LOWEST := tests/api tests/readers/test_formats.py tests/readers/test_delimited.py \
 	tests/readers/test_excel.py tests/readers/test_labelled.py \
 	tests/plait_cli/test_usage.py tests/plait_cli/test_commands.py tests/plait_worker/test_environment.py \
@@ -61,7 +69,7 @@ test-smoke: setup setup-torch setup-tools ## Run the slow, PyTorch and server te
 	$(MAKE) $(SIDE_BY_SIDE) test-slow test-torch $(SERVERS) ONLY="smoke and not exhaustive"
 
 test-all: test setup-torch setup-tools ## Run every test
-	$(MAKE) $(SIDE_BY_SIDE) test-slow test-torch test-lowest $(SERVERS)
+	$(MAKE) $(SIDE_BY_SIDE) test-slow test-torch test-lowest $(SERVERS) $(ROUTES)
 
 lint: setup setup-torch ## Check style, types and the direction of imports
 	.venv/bin/ruff check

@@ -1,4 +1,4 @@
-# Redis, the coordinator, three sites with the demo's data, and the site `local` for files in ./data.
+# Redis, a reducer, the coordinator, three sites with the demo's data, and the site `local` for ./data.
 #
 #   docker compose up -d
 #   docker compose exec -T coordinator plait token
@@ -34,7 +34,7 @@ x-worker: &worker
   stop_grace_period: 30s
 
 services:
-  # Makes the admin token and Redis's password on the first start, and keeps them in volumes.
+  # Makes the admin token and Redis's passwords on the first start, and keeps them in volumes.
   secrets:
     <<: *confined
     image: ${PLAIT_IMAGE:-plait}
@@ -54,9 +54,12 @@ services:
         password=$$(cat /run/redis/password)
         echo "requirepass $$password" > /run/redis/redis.conf
         echo "redis://:$$password@redis:6379" > /run/redis/url
+        test -s /run/reducer/password || random > /run/reducer/password
+        echo "redis://plait-reducer:$$(cat /run/reducer/password)@redis:6379" > /run/reducer/url
     volumes:
       - admin-token:/run/admin
       - redis-password:/run/redis
+      - reducer-password:/run/reducer
 
   # Nothing in Redis needs to last, so it writes no file.
   redis:
@@ -76,6 +79,7 @@ services:
       <<: *no-proxy
       PLAIT_ADMIN_TOKEN_FILE: /run/admin/token
       PLAIT_REDIS_URL_FILE: /run/redis/url
+      PLAIT_REDUCER_PASSWORD_FILE: /run/reducer/password
       PLAIT_LEASE: ${PLAIT_LEASE:-10}
       # For `docker compose exec coordinator plait jobs` and the like.
       PLAIT_TOKEN_FILE: /run/admin/token
@@ -85,6 +89,7 @@ services:
       - state:/state
       - admin-token:/run/admin:ro
       - redis-password:/run/redis:ro
+      - reducer-password:/run/reducer:ro
     healthcheck:
       test:
         - CMD
@@ -114,6 +119,17 @@ services:
       - torgersen-token:/run/sites/torgersen
       - local-token:/run/sites/local
     depends_on: [coordinator]
+
+  # Adds up the sites' arrays. The coordinator makes its Redis user, which can do nothing else.
+  reducer:
+    <<: *service
+    command: [reducer]
+    environment:
+      PLAIT_REDIS_URL_FILE: /run/reducer/url
+    volumes:
+      - reducer-password:/run/reducer:ro
+    depends_on:
+      enrol: {condition: service_completed_successfully}
 
   # Each island sees its own file alone, under the default policy, `guarded`.
   biscoe:
@@ -153,6 +169,7 @@ volumes:
   state:
   audit:
   redis-password:
+  reducer-password:
   admin-token:
   biscoe-token:
   dream-token:

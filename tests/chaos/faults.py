@@ -54,6 +54,11 @@ def kill_the_coordinator(scene, random):
     return True
 
 
+def kill_the_reducer(scene, random):
+    scene.reducer.kill()
+    return True
+
+
 def restart_redis(scene, random):
     scene.redis.restart()
     return True
@@ -88,6 +93,7 @@ def answer_502(scene, random):
 FAULTS = [
     kill_a_task,
     kill_a_task,
+    kill_the_reducer,
     kill_a_worker,
     kill_all_workers,
     stop_a_worker,

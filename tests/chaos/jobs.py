@@ -29,6 +29,12 @@ def _secure(job):
     return job | {"dataset": {"parts": parts}, "sums": "secure"}
 
 
+def _at_one_site(job):
+    """The job with all of its parts at one site, so that its ranks share memory."""
+    parts = [part | {"site": SITES[0]} for part in job["dataset"]["parts"]]
+    return job | {"dataset": {"parts": parts}}
+
+
 JOBS = {
     "descent": _job("descent", "parquet", steps=60, pause=0.01, column="x0"),
     "wide descent": _job("descent", "parquet", steps=5, width=300_000),
@@ -71,6 +77,7 @@ JOBS["secure cox"] = _secure(
     _job("cox", "parquet", formula="Surv(abs(x0), y) ~ x1 + x2 + group + strata(site)", tests="lr")
 )
 JOBS["secure kaplan_meier"] = _secure(JOBS["kaplan_meier"])
+JOBS |= {f"one-site {name}": _at_one_site(JOBS[name]) for name in ("wide descent", "glm", "mlp")}
 JOBS["secure glm by QR"] = _secure(_job("glm", "parquet", formula=f"{FORMULA} + I(2 * x0)"))
 
 

@@ -2,6 +2,8 @@
 
 A trial's job, fault and moment follow from the seed and its number alone, so it can be run again
 by itself. A fault counts only if the job was still running when it struck.
+
+Undisturbed runs have no reducer, and half of the trials have one, so the routes are compared too.
 """
 
 import time
@@ -9,8 +11,9 @@ from dataclasses import dataclass
 from random import Random
 
 from plait import PlaitError
-from tests.chaos.faults import FAULTS
+from tests.chaos.faults import FAULTS, kill_the_reducer
 from tests.chaos.jobs import GUARDED_SITE, JOBS, write_data
+from tests.support.routes import EVERY_ROUTE
 from tests.support.scene import open_scene
 
 LEASE = 2.0
@@ -35,7 +38,7 @@ class Trial:
 
 def run_trials(folder, seed, numbers, jobs=tuple(JOBS)):
     write_data(folder)
-    with open_scene(folder, LEASE) as scene:
+    with open_scene(folder, LEASE, EVERY_ROUTE) as scene:
         scene.policies[GUARDED_SITE] = "guarded"
         scene.mend()
         baselines = {}
@@ -43,10 +46,19 @@ def run_trials(folder, seed, numbers, jobs=tuple(JOBS)):
             random = Random(f"{seed}/{number}")
             name = random.choice(jobs)
             if name not in baselines:
+                _set_reducer(scene, False)
                 baselines[name] = _undisturbed(scene, name)
             # In turn, so that even a short run meets many kinds of fault.
             fault = FAULTS[(seed + number) % len(FAULTS)]
+            _set_reducer(scene, fault is kill_the_reducer or random.random() < 0.5)
             yield _trial(scene, number, name, fault, random, *baselines[name])
+
+
+def _set_reducer(scene, is_wanted):
+    scene.wants_reducer = is_wanted
+    if not is_wanted:
+        scene.reducer.kill()
+    scene.mend()
 
 
 def _outputs(job):

@@ -13,6 +13,6 @@ def test_every_built_in_algorithm_has_a_job():
 @pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_a_slice_of_random_faults_changes_no_result(tmp_path):
-    trials = list(run_trials(tmp_path, seed=0, numbers=range(1, 9)))
+    trials = list(run_trials(tmp_path, seed=0, numbers=range(1, 10)))
     assert [str(trial) for trial in trials if trial.problem] == []
     assert any(trial.attempts > 1 for trial in trials)

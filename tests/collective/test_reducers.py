@@ -13,13 +13,15 @@ import redis
 from benchmarks.relay import DelayingRelay
 from plait.collective.routes import reducers, strand
 from plait.collective.routes.strand import Strand
-from plait.errors import MismatchError, PeerError
+from plait.errors import MismatchError, PeerError, TransportError
+from plait.reducer import serve
 from plait.secure import SiteKey, format_public_key
 from plait.transport.admin import REDUCER_USER, AclUsers
 from plait.transport.keys import REDUCER_SEATS
 from plait.transport.resp import RespConnection
 from plait.transport.server import LocalRedis
 from plait.transport.shards import Shard, open_shards
+from plait.transport.urls import as_user
 from tests.support import routes
 from tests.support.proxy import CuttingProxy
 from tests.support.ranks import new_name, outcomes_of, run_ranks, sealing
@@ -267,6 +269,16 @@ def test_a_group_goes_on_if_nobody_answers_at_a_seat(server, monkeypatch):
         idler.subscribe(*REDUCER_SEATS[:2])
         assert idler.get_message(timeout=5)
         assert run_ranks(server.url, 3, add_in_place) == ["redis"] * 3
+
+
+def test_one_that_cannot_log_in_or_is_far_from_redis_says_so(server):
+    with pytest.raises(TransportError, match="invalid username-password"):
+        serve(as_user(server.url, REDUCER_USER, "wrong"), patience=0)
+    with (
+        DelayingRelay(server.port, round_trip=0.02) as relay,
+        pytest.raises(TransportError, match="run it beside Redis"),
+    ):
+        serve(relay.reroute(server.url), patience=0)
 
 
 @pytest.mark.slow

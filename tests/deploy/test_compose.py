@@ -107,6 +107,14 @@ def test_a_worker_holds_only_its_sites_token_and_keeps_an_audit_log(stack):
     assert job["formula"] in stack.compose(*inside, "cat", "/state/plait/dream.audit.jsonl")
 
 
+def test_the_reducer_serves_with_a_redis_user_of_its_own(stack):
+    clients = "redis-cli -a $(cat /run/redis/password) client list type pubsub"
+    ask = ["exec", "-T", "redis", "sh", "-c", clients]
+    eventually(lambda: "user=plait-reducer" in stack.compose(*ask), "the reducer")
+    [container] = stack.containers("reducer")
+    assert [mount["Destination"] for mount in container["Mounts"]] == ["/run/reducer"]
+
+
 def test_a_second_start_keeps_the_secrets(stack):
     before = stack.client.tokens()
     for service in ("secrets", "enrol"):

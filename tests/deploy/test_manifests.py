@@ -85,6 +85,7 @@ def test_the_network_policies_allow_what_plait_needs_and_no_more():
         ("worker", "coordinator", 8470),
         ("worker", "redis", 6379),
         ("coordinator", "redis", 6379),
+        ("reducer", "redis", 6379),
     }
     assert allowed_flows(render("base")) == base
     extra = {("coordinator", "postgres", 5432), ("redis", "redis", 16379)}

@@ -30,7 +30,7 @@ def image():
 def pods(image, tmp_path):
     available = {"plait": image, images.REDIS.official: images.REDIS.resolve()}
     with Pods(tmp_path, available, shutil.copytree(PENGUINS, tmp_path / "data")) as pods:
-        keys = ("admin-token", "redis-password", "postgres-password")
+        keys = ("admin-token", "redis-password", "reducer-password", "postgres-password")
         pods.secrets["plait"] = {key: secrets.token_hex(24) for key in keys}
         yield pods
 
@@ -66,7 +66,8 @@ def test_the_base_and_a_remote_site_run_jobs_and_stop_cleanly(pods):
     workers.append(pods.start(remote, "worker"))
     assert not workers[1].passes("readinessProbe")
     output_of(["docker", "unpause", coordinator.id])
-    ready(*workers)
+    reducer, *_ = ready(pods.start(base, "reducer"), *workers)
+    assert "user=plait-reducer" in redis.run("redis-cli", "client", "list", "type", "pubsub")
 
     with Client(coordinator.url(), pods.secrets["plait"]["admin-token"]) as client:
         job = penguins_at("local", "hospital", "local")
@@ -77,7 +78,7 @@ def test_the_base_and_a_remote_site_run_jobs_and_stop_cleanly(pods):
         assert sum(clusters["counts"]) == 342
 
     assert '"algorithm": "glm"' in workers[1].run("cat", "/state/worker-0.audit.jsonl")
-    assert [pod.stop() for pod in (*workers, redis)] == [0, 0, 0]
+    assert [pod.stop() for pod in (*workers, reducer, redis)] == [0, 0, 0, 0]
     assert coordinator.passes("readinessProbe")
     assert coordinator.stop() == 0
 
@@ -97,7 +98,10 @@ def test_the_shards_form_a_cluster_that_runs_a_job_and_mends_itself(pods, image)
 
     coordinator, *_ = ready(pods.start(scale, "coordinator"), *shards)
     enrol(pods, coordinator, "local")
-    ready(*[pods.start(scale, "worker", ordinal) for ordinal in range(2)])
+    ready(
+        pods.start(scale, "reducer"),
+        *[pods.start(scale, "worker", ordinal) for ordinal in range(2)],
+    )
     with Client(coordinator.url(), pods.secrets["plait"]["admin-token"]) as client:
         job = penguins_at("local", "local", "local")
         before = client.submit(job)

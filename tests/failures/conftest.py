@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.scene import open_scene
+from tests.support.scene import SITES, open_scene
 
 
 @pytest.fixture(scope="session")
@@ -20,3 +20,9 @@ def scene(_shared_scene, tmp_path):
     for job in scene.jobs:
         job.cancel()
     scene.assert_clean()
+
+
+@pytest.fixture
+def two_sites(scene, monkeypatch):
+    """For a test that needs a second site, or the ranks' messages in Redis, on any route."""
+    monkeypatch.setattr(scene, "sites", SITES)

@@ -9,11 +9,13 @@ import socket
 import subprocess
 from contextlib import suppress
 
+import numpy as np
 import psutil
 import pytest
 
 from plait.api.client import Client
 from plait.spec.job import parse_job
+from plait.transport.server import LocalRedis
 from plait_cli.local import sites_for
 from tests.support.cluster import eventually
 from tests.support.command import (
@@ -23,6 +25,8 @@ from tests.support.command import (
     environment,
     install_examples,
 )
+from tests.support.ranks import outcomes_of
+from tests.support.routes import count_reducers
 
 
 @pytest.fixture
@@ -124,6 +128,32 @@ def test_up_runs_each_sites_tasks_apart_and_leaves_nothing_when_it_is_killed(sta
         handle = client.submit(endless_job(tmp_path))
         assert next(seen for seen in handle.follow() if seen.step or seen.ended).step
     process.kill()
+
+
+@pytest.mark.slow
+@pytest.mark.smoke
+def test_the_reducer_of_up_serves_ranks_that_come_through_the_tunnel(start, monkeypatch):
+    monkeypatch.setenv("PLAIT_REDUCERS", "auto")
+    address, token = re.findall(r"=(\S+)", start("up", "--port", 0).stdout.readline())
+    url = "plait+" + address.replace("://", f"://{token}@")
+
+    def is_served(group):
+        assert (group.all_reduce(np.ones(50_000)) == 3).all()
+        return group.route == "reducer"
+
+    eventually(lambda: outcomes_of(url, 3, is_served, shared_memory=False) == [True] * 3)
+
+
+@pytest.mark.slow
+def test_a_reducer_outlasts_a_restart_of_redis_and_stops_cleanly(start, tmp_path):
+    with LocalRedis() as redis:
+        process = start("reducer", "--redis-url", redis.url, "--ready-file", tmp_path / "ready")
+        eventually((tmp_path / "ready").exists)
+        assert count_reducers(redis.url) == 1
+        redis.restart()
+        eventually(lambda: count_reducers(redis.url) == 1)
+        process.terminate()
+        assert process.wait() == 0
 
 
 @pytest.mark.slow

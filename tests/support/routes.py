@@ -17,6 +17,7 @@ ENVIRONMENTS = {
     "reducer": {"PLAIT_SHARED_MEMORY": "off", "PLAIT_REDUCERS": "always"},
 }
 OF_THE_RUN = os.environ.get("PLAIT_TEST_ROUTE") or "redis"
+EVERY_ROUTE = {"PLAIT_SHARED_MEMORY": "on", "PLAIT_REDUCERS": "always"}
 REDUCER_PASSWORD = "a reducer's password"
 
 _REDUCER = """

@@ -7,24 +7,31 @@ from contextlib import contextmanager
 from redis import Redis
 
 from plait.transport.server import LocalRedis
+from tests.support import routes
 from tests.support.cluster import Cluster, eventually
 from tests.support.gates import Gate
 from tests.support.gateway import Gateway
 
 SITES = ("north", "north", "south")
+ONE_SITE = ("north",) * 3
 
 
 class Scene:
     """Ranks 0 and 1 are at site north, where either of two workers can hold both; 2 is at south.
 
-    Workers reach the coordinator through the gateway `front`, and Redis through `wire`.
+    Workers reach the coordinator through the gateway `front`, and Redis through `wire`. Their groups
+    take the routes that `environment` allows. While `wants_reducer` is set, mending starts one.
     """
 
-    def __init__(self, cluster, redis, front, wire):
+    def __init__(self, cluster, redis, front, wire, environment):
         self.cluster, self.redis, self.front, self.wire = cluster, redis, front, wire
         self.client, self.lease = cluster.client, cluster.lease
         self.folder, self.jobs = cluster.folder, []
         self._undisturbed = {}
+        self.environment, self.reducer = environment, routes.Reducer(redis.url)
+        self.wants_reducer = environment["PLAIT_REDUCERS"] == "always"
+        self.sites = ONE_SITE if routes.OF_THE_RUN == "shared-memory" else SITES
+        """Where `submit` puts the ranks."""
         self.policies = dict.fromkeys(SITES, "open")
         """Each site's policy. A site that is added here gets one worker."""
 
@@ -41,15 +48,19 @@ class Scene:
         self.cluster.wait_for_workers()
         eventually(lambda: self._online() == {w.id for w in self.workers()}, "the workers")
         eventually(self.cluster.is_ready, "Redis")
+        if self.wants_reducer:
+            self.reducer.start()
+            eventually(lambda: routes.count_reducers(self.redis.url), "the reducer")
 
     def workers(self, site=None):
         return [w for w in self.cluster.workers if w.alive and site in (None, w.site)]
 
     def add_missing_workers(self):
-        routes = {"url": self.front.url, "redis_url": self.wire.url}
+        settings = {"url": self.front.url, "redis_url": self.wire.url}
+        settings |= {"environment": self.environment, "slots": 3 if self.sites == ONE_SITE else 2}
         for site, policy in self.policies.items():
             for _ in range((SITES.count(site) or 1) - len(self.workers(site))):
-                self.cluster.add_worker(site, wait=False, policy=policy, **routes)
+                self.cluster.add_worker(site, wait=False, policy=policy, **settings)
 
     def gate(self, rank, moment, step=0):
         return Gate(self.folder, rank, moment, step)
@@ -57,7 +68,9 @@ class Scene:
     def submit(self, *gates, algorithm="descent", params=None, **settings):
         if algorithm == "descent":
             params = {"column": "x", "gates": [gate.spec for gate in gates]} | (params or {})
-        dataset = {"parts": [{"site": site, "path": f"{site}.csv"} for site in SITES]}
+        places = zip(self.sites, SITES, strict=True)
+        parts = [{"site": site, "path": f"{file}.csv"} for site, file in places]
+        dataset = {"parts": parts}
         job = {"algorithm": algorithm, "dataset": dataset, "params": params}
         self.jobs.append(self.client.submit(job | {"checkpoint_seconds": 0} | settings))
         return self.jobs[-1]
@@ -98,13 +111,18 @@ class Scene:
 
 
 @contextmanager
-def open_scene(folder, lease):
+def open_scene(folder, lease, environment=routes.ENVIRONMENTS[routes.OF_THE_RUN]):
     with (
         LocalRedis() as redis,
-        Cluster(folder, redis.url, lease=lease) as cluster,
+        Cluster(
+            folder, redis.url, lease=lease, reducer_password=routes.REDUCER_PASSWORD
+        ) as cluster,
         Gateway(cluster.url) as front,
         Gateway(redis.url) as wire,
     ):
-        scene = Scene(cluster, redis, front, wire)
-        scene.mend()
-        yield scene
+        scene = Scene(cluster, redis, front, wire, environment)
+        try:
+            scene.mend()
+            yield scene
+        finally:
+            scene.reducer.kill()

@@ -37,6 +37,10 @@ spec:
                 secretKeyRef: {name: plait, key: redis-password}
             - name: PLAIT_REDIS_URL
               value: redis://:$(REDIS_PASSWORD)@redis:6379
+            # Without this key there is no reducer, and all else still works.
+            - name: PLAIT_REDUCER_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: plait, key: reducer-password, optional: true}
           ports:
             - {name: http, containerPort: 8470}
           # No probe uses /readyz, which fails on a full disk or while Redis is away. Workers must

@@ -1,4 +1,4 @@
-# A whole cluster: Redis, the coordinator and the site `local`. See docs/kubernetes.md.
+# A whole cluster: Redis, a reducer, the coordinator and the site `local`. See docs/kubernetes.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: plait
@@ -6,3 +6,4 @@ resources:
   - ../site
   - coordinator.yaml
   - redis.yaml
+  - reducer.yaml

@@ -83,4 +83,6 @@ spec:
             matchLabels: {app.kubernetes.io/name: coordinator}
         - podSelector:
             matchLabels: {app.kubernetes.io/name: worker}
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: reducer}
       ports: [{port: 6379}]

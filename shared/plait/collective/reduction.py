@@ -3,6 +3,7 @@
 Every element is reduced in rank order, so the bits are the same whoever reduces it.
 """
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -74,7 +75,8 @@ class Reduction:
         if result is not out:
             out[:] = result
         # Of two NaNs, a sum keeps one or the other by the CPU and by their place in the chunk.
-        if out.dtype.kind == "f" and (is_nan := np.isnan(out)).any():
+        if out.dtype.kind == "f" and math.isnan(out.max(initial=0)):
+            is_nan = np.isnan(out)
             out[is_nan] = result[is_nan] = np.nan
         return result
 

@@ -14,6 +14,7 @@ configMapGenerator:
 # SHARDS and the count of `redis` must be equal.
 replicas:
   - {name: redis, count: 3}
+  - {name: reducer, count: 3}
   - {name: worker, count: 8}
 patches:
   - path: patches.yaml

@@ -1,0 +1,53 @@
+"""Jobs that lose their reducer, and jobs whose tasks share memory."""
+
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+from redis import Redis
+
+from tests.support.routes import EVERY_ROUTE
+from tests.support.scene import ONE_SITE, SITES, open_scene
+
+pytestmark = pytest.mark.slow
+
+WIDE = {"width": 200_000}
+
+
+@pytest.fixture(scope="module")
+def _scene(tmp_path_factory):
+    with open_scene(tmp_path_factory.mktemp("routes"), 10.0, EVERY_ROUTE) as scene:
+        yield scene
+
+
+@pytest.fixture
+def scene(_scene, tmp_path):
+    _scene.folder, _scene.sites = tmp_path, SITES
+    yield _scene
+    _scene.mend()
+    _scene.assert_clean()
+
+
+def test_a_job_goes_on_without_its_reducer_in_the_same_attempt(scene):
+    gate = scene.gate(1, "reducing", 5)
+    job = scene.submit(gate, params=WIDE)
+    gate.reached()
+    with Redis.from_url(scene.redis.url) as server:
+        assert server.pubsub_channels(f"plait-reducer:serving:*{job.id}*")
+    scene.reducer.kill()
+    gate.open()
+    scene.assert_same_bytes(job)
+
+
+def test_one_sites_tasks_share_memory_recover_and_give_the_bytes_of_two_sites(scene):
+    scene.undisturbed(**WIDE)
+    scene.sites, files = ONE_SITE, set(Path("/dev/shm").iterdir())
+    gate = scene.gate(1, "reducing", 5)
+    job = scene.submit(gate, params=WIDE)
+    task = psutil.Process(gate.reached())
+    assert any(part.path.startswith("/dev/shm/") for part in task.memory_maps())
+    os.kill(task.pid, signal.SIGKILL)
+    scene.assert_same_bytes(job, after="recovering")
+    assert set(Path("/dev/shm").iterdir()) <= files
