@@ -38,6 +38,7 @@ def no_file_larger_than(size, pid):
 
 
 @slow
+@pytest.mark.usefixtures("two_sites")
 def test_a_full_redis_fails_the_job_by_name_and_it_can_be_resumed(scene):
     gate = scene.gate(1, "reducing", 5)
     job = scene.submit(gate)
@@ -50,6 +51,7 @@ def test_a_full_redis_fails_the_job_by_name_and_it_can_be_resumed(scene):
 
 
 @slow
+@pytest.mark.usefixtures("two_sites")
 def test_a_redis_that_is_full_for_a_moment_costs_nothing(scene):
     gate = scene.gate(1, "reducing", 5)
     job = scene.submit(gate)
@@ -96,6 +98,7 @@ def test_a_full_disk_fails_the_job_by_name_and_tears_no_checkpoint(scene, whose)
 
 
 @slow
+@pytest.mark.usefixtures("two_sites")
 def test_a_rank_that_holds_the_gil_for_five_leases_is_named_and_not_evicted(scene):
     busy = {"how": "hold_gil", "rank": 2, "seconds": 5 * scene.lease}
     job = scene.submit(algorithm="misbehave", params=busy)

@@ -19,6 +19,7 @@ slow = pytest.mark.slow
     ],
 )
 @pytest.mark.parametrize("how", ["restart", "flush"])
+@pytest.mark.usefixtures("two_sites")
 def test_redis_loses_everything(scene, how, moment, step):
     gate = scene.gate(0, moment, step)
     job = scene.submit(gate, max_failures=0)
@@ -33,6 +34,7 @@ def test_redis_loses_everything(scene, how, moment, step):
 
 
 @slow
+@pytest.mark.usefixtures("two_sites")
 def test_jobs_wait_visibly_while_redis_is_down_and_spend_no_attempts(scene):
     gate = scene.gate(1, "reducing", 5)
     job = scene.submit(gate, max_failures=0)
@@ -85,6 +87,7 @@ def test_a_client_whose_replies_are_lost_makes_one_job_and_deletes_it_once(scene
     assert scene.front.cuts == cuts + 2
 
 
+@pytest.mark.usefixtures("two_sites")
 def test_the_reply_to_a_write_to_redis_is_lost(scene):
     gate = scene.gate(1, "reducing", 5)
     job = scene.submit(gate)

@@ -23,6 +23,7 @@ def test_a_task_is_killed(scene, rank, moment, step):
 
 @slow
 @pytest.mark.parametrize("share", [0.2, 0.6, 0.95])
+@pytest.mark.usefixtures("two_sites")
 def test_a_task_is_killed_while_the_chunks_of_a_large_sum_are_under_way(scene, share):
     width, passed = 1_000_000, []
     gate = scene.gate(1, "reducing", 2)
@@ -74,6 +75,7 @@ def test_a_worker_is_killed_and_its_tasks_die_with_it(scene, rank, moment, step)
 
 @pytest.mark.smoke
 @slow
+@pytest.mark.usefixtures("two_sites")
 def test_all_workers_are_killed_and_the_job_waits_visibly_for_new_ones(scene):
     gate = scene.gate(2, "step", 5)
     job = scene.submit(gate, max_failures=0)
@@ -194,6 +196,7 @@ def test_a_coordinator_that_was_frozen_blames_no_worker_for_the_silence(scene):
     scene.assert_same_bytes(job)
 
 
+@pytest.mark.usefixtures("two_sites")
 def test_data_that_changed_between_attempts_fails_the_job_until_it_is_put_back(scene):
     gate, file = scene.gate(0, "step", 5), scene.cluster.folder / "south.csv"
     job = scene.submit(gate)

@@ -1,10 +1,7 @@
 """Jobs that lose their reducer, and jobs whose tasks share memory."""
 
-import os
-import signal
 from pathlib import Path
 
-import psutil
 import pytest
 from redis import Redis
 
@@ -46,8 +43,8 @@ def test_one_sites_tasks_share_memory_recover_and_give_the_bytes_of_two_sites(sc
     scene.sites, files = ONE_SITE, set(Path("/dev/shm").iterdir())
     gate = scene.gate(1, "reducing", 5)
     job = scene.submit(gate, params=WIDE)
-    task = psutil.Process(gate.reached())
+    task = gate.reached()
     assert any(part.path.startswith("/dev/shm/") for part in task.memory_maps())
-    os.kill(task.pid, signal.SIGKILL)
-    scene.assert_same_bytes(job, after="recovering")
+    task.kill()
+    scene.assert_same_bytes(job, after="crashed")
     assert set(Path("/dev/shm").iterdir()) <= files

@@ -19,8 +19,8 @@ ONE_SITE = ("north",) * 3
 class Scene:
     """Ranks 0 and 1 are at site north, where either of two workers can hold both; 2 is at south.
 
-    Workers reach the coordinator through the gateway `front`, and Redis through `wire`. Their groups
-    take the routes that `environment` allows. While `wants_reducer` is set, mending starts one.
+    Workers reach the coordinator through the gateway `front`, and Redis through `wire`. Their
+    groups take the routes that `environment` allows. With `wants_reducer`, mending starts one.
     """
 
     def __init__(self, cluster, redis, front, wire, environment):
