@@ -8,9 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plait.errors import InputError, MismatchError
+from tests.support import routes
 from tests.support.ranks import outcomes_of, run_ranks
 
 UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
+# A reducer gets smaller chunks, and so more heads.
+HEADS_BYTES = 8000 if routes.OF_THE_RUN == "reducer" else 5000
 DTYPES = ["float16", "float32", "float64", "int8", "uint16", "int32", "int64", "uint64"]
 
 
@@ -130,7 +133,7 @@ def test_a_bfloat16_wire_halves_the_bytes_and_adds_in_float32(redis_url, op, siz
 
     for got, sent in run_ranks(redis_url, size, body):
         assert_same_bits(got, expected)
-        assert sent < 2 * length + 5000
+        assert sent < 2 * length + HEADS_BYTES
 
 
 def read_only(array):

@@ -134,6 +134,7 @@ def test_the_quicker_way_is_kept_unless_a_rate_is_out_of_date(rates, was_used, e
     assert reducers.is_quicker(rates, was_used) == expected
 
 
+@pytest.mark.slow
 def test_a_small_sum_on_a_far_link_is_sent_before_anything_is_awaited(server, sent, monkeypatch):
     steps, send, receive = {}, RespConnection.send, RespConnection._receive
 
@@ -207,6 +208,7 @@ def test_a_call_outlives_its_reducer_and_the_group_finds_the_next(server, monkey
     assert run_ranks(server.url, 3, body, secure=secure) == [expected] * 3
 
 
+@pytest.mark.slow
 def test_a_frozen_reducer_that_wakes_up_late_changes_nothing(server, monkeypatch):
     process, append = server.reducer.process, strand.append_result
     monkeypatch.setattr("plait.collective.routes.transfer._WINDOW_GAIN", 0)
@@ -263,6 +265,7 @@ def test_tasks_can_use_it_and_it_can_touch_nothing_else_of_theirs(server):
         assert not may(task, "SUBSCRIBE", REDUCER_SEATS[0])
 
 
+@pytest.mark.slow
 def test_a_group_goes_on_if_nobody_answers_at_a_seat(server, monkeypatch):
     monkeypatch.setattr(strand, "_ABSENT_SECONDS", 0.1)
     with redis.Redis.from_url(server.url) as client, client.pubsub() as idler:
@@ -271,6 +274,7 @@ def test_a_group_goes_on_if_nobody_answers_at_a_seat(server, monkeypatch):
         assert run_ranks(server.url, 3, add_in_place) == ["redis"] * 3
 
 
+@pytest.mark.slow
 def test_one_that_cannot_log_in_or_is_far_from_redis_says_so(server):
     with pytest.raises(TransportError, match="invalid username-password"):
         serve(as_user(server.url, REDUCER_USER, "wrong"), patience=0)

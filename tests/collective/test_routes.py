@@ -7,12 +7,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from plait.collective.routes import chain
 from plait.secure import Member
 from tests.collective.test_all_reduce import DTYPES, in_rank_order, to_bfloat16
 from tests.support import routes
 from tests.support.ranks import run_ranks
 
 ODD_FLOATS = [0.0, -0.0, np.inf, -np.inf, np.nan, -np.nan]
+CHAINS = {4: ["abbb"], 5: ["aaaab"], 6: ["aabbaa"]}
 
 
 @pytest.fixture(scope="module")
@@ -23,17 +25,20 @@ def url(redis_url):
 
 
 def on_every_route(url, size, body, *, seal=False):
-    """All that `body` returned, on every route and with the ranks in two places."""
-    ways = [(route, "aaaaa", route.replace("-", " ")) for route in routes.ENVIRONMENTS]
+    """All that `body` returned, on every route. Ranks of different sites count as hosts apart."""
+    ways = [(route, "aaaaaa", route.replace("-", " ")) for route in routes.ENVIRONMENTS]
+    ways += [("shared-memory", sites, "chain of hosts") for sites in CHAINS.get(size, [])]
     found = []
-    for route, sites, name in [*ways, ("shared-memory", "abbab", None)]:
+    for route, sites, name in ways:
 
         def run(group, name=name):
             result = body(group)
-            assert group.route == name or (name is None and group.route != "shared memory")
+            assert group.route == name
             return result
 
         with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(chain, "_MIN_BYTES", 1)
+            patch.setattr(chain, "_SLOW_BYTES_PER_SECOND", 0)
             routes.take(route, patch)
             members = [Member(site, b"job", seal=seal) for site in sites]
             found += run_ranks(url, size, run, members=members)
@@ -79,7 +84,7 @@ CALLS = st.tuples(
     st.sampled_from([1, 7, 5000, 16_257, 70_001, 300_003]),
     st.sampled_from([*DTYPES, "float32", "float64", "bfloat16", "bfloat16"]),
     st.sampled_from(["sum", "sum", "mean", "min", "max"]),
-    st.sampled_from([None, None, None, 0, 1]),
+    st.sampled_from([None, None, None, 0, 1, -1]),
     st.booleans(),
     st.booleans(),
 )
@@ -87,19 +92,19 @@ CALLS = st.tuples(
 
 @pytest.mark.smoke
 @settings(max_examples=4 if routes.OF_THE_RUN == "redis" else 30)
-@given(size=st.integers(2, 5), calls=st.lists(CALLS, min_size=5, max_size=5))
+@given(size=st.sampled_from([6, 5, 4, 3, 2]), calls=st.lists(CALLS, min_size=5, max_size=5))
 def test_an_all_reduce_has_the_bits_of_rank_order_on_every_route(url, size, calls):
     assert_equal_bits(url, size, calls)
 
 
 def test_the_signs_of_zeros_and_nans_do_not_depend_on_where_chunks_end(url):
     kinds = itertools.product(["float16", "float32", "float64", "bfloat16"], ["sum", "mean", "max"])
-    assert_equal_bits(url, 3, [(40_003, *kind, None, True, True) for kind in kinds])
+    assert_equal_bits(url, 4, [(40_003, *kind, None, True, True) for kind in kinds])
 
 
 def test_a_masked_sum_has_the_same_bits_on_every_route(url):
     kinds = [(9, "float64"), (6000, "float64"), (60_000, "float32"), (500_001, "int8")]
-    cases = [draw_terms(3, length, dtype, False) for length, dtype in kinds]
+    cases = [draw_terms(4, length, dtype, False) for length, dtype in kinds]
 
     def body(group):
         totals = [group.secure_sum(terms[group.rank]) for terms in cases]
@@ -108,4 +113,4 @@ def test_a_masked_sum_has_the_same_bits_on_every_route(url):
             assert np.allclose(total, terms.sum(axis=0, dtype=wide), 1e-6, 1e-9)
         return b"".join(total.tobytes() for total in totals)
 
-    assert len(set(on_every_route(url, 3, body, seal=True))) == 1
+    assert len(set(on_every_route(url, 4, body, seal=True))) == 1

@@ -157,6 +157,7 @@ def test_a_search_that_misses_a_scale_is_redone_and_shows_nothing(redis_url, mon
     assert len(set(masks[np.add])) == len(masks[np.add])
 
 
+@pytest.mark.usefixtures("over_redis")
 def test_no_mask_is_used_twice_in_any_call_or_attempt(redis_url, masks):
     def body(group):
         for _ in range(2):
@@ -180,6 +181,7 @@ def test_a_mask_does_not_repeat_within_a_long_array():
     assert len(np.unique(words)) == len(words)
 
 
+@pytest.mark.usefixtures("over_redis")
 def test_what_a_rank_receives_is_noise_even_after_it_removes_its_own_masks(redis_url, monkeypatch):
     received, handshake = [], Communicator.handshake
 

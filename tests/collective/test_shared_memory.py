@@ -102,8 +102,8 @@ def test_the_process_of_another_user_is_given_no_segment(monkeypatch):
     "obstacle",
     [
         "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))",
-        "import mmap; mmap.mmap = lambda *_: open('/')",
-        "os.environ['PLAIT_SHARED_MEMORY'] = 'off'",
+        pytest.param("import mmap; mmap.mmap = lambda *_: open('/')", marks=pytest.mark.slow),
+        pytest.param("os.environ['PLAIT_SHARED_MEMORY'] = 'off'", marks=pytest.mark.slow),
     ],
     ids=["no room", "cannot map", "turned off"],
 )
@@ -114,6 +114,7 @@ def test_one_rank_without_shared_memory_means_redis_for_all(redis_url, obstacle)
         assert process.wait() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.smoke
 def test_a_killed_rank_is_named_by_all_and_leaves_no_segment(redis_url):
     name, files = new_name(), set(Path(segment.FOLDER).iterdir())

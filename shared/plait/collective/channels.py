@@ -42,7 +42,9 @@ class Channels:
 
     @property
     def names(self) -> list[str]:
-        return [name for name in self._writers if not name.startswith(REDUCER_CHANNEL)]
+        """Those of the channels that are not the collectives'."""
+        own = ("collective", REDUCER_CHANNEL)
+        return [name for name in self._writers if not name.startswith(own)]
 
     @property
     def waiting_for(self) -> list[int]:

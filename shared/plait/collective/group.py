@@ -61,8 +61,8 @@ def join(
     If any rank sets `secure`, frames are encrypted and no rank sees another's term of a sum. That
     takes at least 3 ranks. A `plait.secure.Member` names this rank's site and the sites it trusts.
 
-    Ranks that are all on one host, of one user and of one site run their collectives through shared
-    memory, unless any of them turns `shared_memory` off. The results are the same.
+    Ranks that are on one host, of one user and of one site run their collectives through shared
+    memory, unless any rank turns `shared_memory` off. The results are the same.
 
         with plait.join("redis://127.0.0.1:6379", "run-7", rank=rank, size=2) as group:
             total = group.all_reduce(np.ones(3))  # [2. 2. 2.] on both ranks
@@ -140,7 +140,7 @@ class Group:
     def enter_secure_mode(self) -> None:
         """Set `is_secure` for good. It sends nothing, so call it at the same point on all ranks."""
         self._need_keys("secure mode")
-        if self.channels.names != ["collective"]:
+        if self.channels.names:
             raise UsageError("secure mode must begin before any tail or parameter matrix is made")
         self._is_secure = True
 
@@ -174,7 +174,7 @@ class Group:
 
     @property
     def route(self) -> str:
-        """How a large all-reduce would travel now: "redis", "reducer" or "shared memory"."""
+        """The way that a large all-reduce would take now, such as "redis" or "shared memory"."""
         return self._calls.route.name
 
     @property

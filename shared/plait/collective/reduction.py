@@ -4,7 +4,7 @@ Every element is reduced in rank order, so the bits are the same whoever reduces
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,17 +49,21 @@ class Reduction:
         self.sent_dtype = wire_dtype(result_dtype(dtype, op), wire)
         self._ufunc, self._is_mean = UFUNCS[op], op == "mean"
         # As in NumPy, a mean is summed in a wider type, so that the sum does not overflow.
-        self._wide = np.promote_types(result_dtype(dtype, op), "f4") if self._is_mean else dtype
-        self._partial = np.empty(0, self._wide)
+        wide = np.promote_types(result_dtype(dtype, op), "f4")
+        self.total_dtype = wide if self._is_mean else dtype
+        self._partial = np.empty(0, self.total_dtype)
 
     def term(self, x: Array) -> Array:
         """`x` in the type to send."""
         return x.astype(self.term_dtype, copy=False)
 
-    def fold(self, terms: Iterable[Array], out: Array) -> Array:
-        """Reduce `terms` into `out`, which may be one of them. Returns it in the type to send."""
+    def fold(self, terms: Iterable[Array], out: Array, count: int | None = None) -> Array:
+        """Reduce `terms` into `out`, which may be one of them. Returns it in the type to send.
+
+        If the first term is a `running_total`, give the `count` of terms.
+        """
         result = np.empty(len(out), self.sent_dtype) if self.is_bfloat16 else out
-        count = len(self.contributors)
+        count = count or len(self.contributors)
         total: Any = None
         for position, term in enumerate(terms, 1):
             if position == 1:
@@ -67,9 +71,13 @@ class Reduction:
             else:
                 is_last = position == count and not self._is_mean
                 target = result if is_last else self._scratch(len(out))
-                total = self._ufunc(total, term, out=target, dtype=self._wide, casting="unsafe")
+                total = self._ufunc(
+                    total, term, out=target, dtype=self.total_dtype, casting="unsafe"
+                )
         if self._is_mean:
-            np.divide(total, count, out=result, dtype=self._wide, casting="unsafe")
+            np.divide(
+                total, len(self.contributors), out=result, dtype=self.total_dtype, casting="unsafe"
+            )
         elif total is not result:
             result[:] = total
         if result is not out:
@@ -80,7 +88,14 @@ class Reduction:
             out[is_nan] = result[is_nan] = np.nan
         return result
 
+    def running_total(self, terms: Sequence[Array]) -> Array:
+        """A new array with what `fold` would have after these first terms. Empty if none."""
+        total = np.array(terms[0] if terms else (), self.total_dtype)
+        for term in terms[1:]:
+            self._ufunc(total, term, out=total, dtype=self.total_dtype, casting="unsafe")
+        return total
+
     def _scratch(self, length: int) -> Array:
         if len(self._partial) < length:
-            self._partial = np.empty(length, self._wide)
+            self._partial = np.empty(length, self.total_dtype)
         return self._partial[:length]

@@ -5,12 +5,15 @@ offers, so they choose alike. A rank that offers nothing keeps the group on Redi
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 from plait.collective.channels import Channels
 from plait.collective.communicator import Communicator
+from plait.collective.routes.chain import ChainRoute
 from plait.collective.routes.pipeline import network_lag
 from plait.collective.routes.reducers import MIN_RANKS, ReducerRoute, common_seats
 from plait.collective.routes.route import Route
@@ -52,29 +55,45 @@ def choose(
         streams.pipeline.lag = 0
     else:
         streams.pipeline.lag = network_lag(calls.size, channels.membership.longest_round_trip)
-    places = {(o.get("host"), other.site) for o, other in zip(offers, introductions, strict=True)}
-    is_one_host = len(places) == 1 and offers[0].get("host") and 1 < calls.size <= MAX_RANKS
-    if is_one_host and (segment := _share_segment(calls, channels)):
+    hosts = _hosts(offers, introductions)
+    share = partial(_share_segment, calls, channels, hosts)
+    if len(hosts) == 1 < calls.size and (segment := share()):
         return SharedMemoryRoute(segment, channels)
+    route: Route = streams
     always = all(other.get("always") for other in offers)
     if all("seats" in other for other in offers) and calls.size >= (2 if always else MIN_RANKS):
         seats = common_seats(other["seats"] for other in offers)
-        return ReducerRoute(streams, channels, seats, always=always)
-    return streams
+        route = ReducerRoute(streams, channels, seats, always=always)
+    if 1 < len(hosts) <= calls.size // 2:
+        route = ChainRoute(route, channels, hosts, share)
+    return route
 
 
-def _share_segment(calls: Communicator, channels: Channels) -> Segment | None:
-    """None on all ranks if any has failed to get it, for lack of memory or any other reason."""
-    address, segment = "", None
+def _hosts(offers: Sequence[dict[str, Any]], introductions: Sequence[Introduction]) -> list[range]:
+    """The runs of consecutive ranks that can share memory, or none unless all ranks are willing."""
+    if not all(other.get("host") for other in offers):
+        return []
+    places = groupby(range(len(offers)), lambda r: (offers[r]["host"], introductions[r].site))
+    runs = [list(ranks) for _, ranks in places]
+    return [range(r[0], r[-1] + 1) for r in runs] if max(map(len, runs)) <= MAX_RANKS else []
+
+
+def _share_segment(calls: Communicator, channels: Channels, hosts: list[range]) -> Segment | None:
+    """This rank's host's. None on all ranks if any has failed, for lack of memory or otherwise."""
+    [host] = [host for host in hosts if calls.rank in host]
+    address, segment, watch = "", None, channels.watch()
+
+    def on_idle(late: Collection[int], silent: float) -> None:
+        watch([host[at] for at in late], silent)
+
     with ExitStack() as stack:
-        if calls.rank == 0:
+        if calls.rank == host.start:
             with suppress(OSError):
-                address = stack.enter_context(new_segment(calls.size))
-        if not (address := calls.handshake("segment", {"address": address})[0].head["address"]):
-            return None
-        with suppress(OSError):
-            segment = Segment(address, calls.rank, calls.size, channels.watch())
-            channels.on_close(segment.close)
+                address = stack.enter_context(new_segment(len(host)))
+        if address := calls.handshake("segment", {"address": address})[host.start].head["address"]:
+            with suppress(OSError):
+                segment = Segment(address, host.index(calls.rank), len(host), on_idle)
+                channels.on_close(segment.close)
         posts = calls.handshake("segment", {"is_mapped": segment is not None})
     if segment is not None and not all(head["is_mapped"] for head, _ in posts):
         segment.close()

@@ -44,12 +44,12 @@ def host_id(*labels: object) -> bytes | None:
     return hashlib.sha256(ascii((boot, network, os.geteuid(), labels)).encode()).digest()[:16]
 
 
-def _slot_bytes(size: int) -> int:
+def slot_bytes(size: int) -> int:
     return min(_MAX_SLOT_BYTES, _MAX_SET_BYTES >> (size - 1).bit_length())
 
 
 def _segment_bytes(size: int) -> int:
-    return 2 * size * _slot_bytes(size) + 8 * size
+    return 2 * size * slot_bytes(size) + 8 * size
 
 
 def _is_own_user(connection: socket.socket) -> bool:
@@ -115,7 +115,7 @@ class Segment:
     ) -> None:
         mapping, self._events = _fetch(address, size)
         self._rank, self._on_idle = rank, on_idle
-        self.slot_bytes = step = _slot_bytes(size)
+        self.slot_bytes = step = slot_bytes(size)
         memory = memoryview(mapping)
         slots = [memory[at * step : (at + 1) * step] for at in range(2 * size)]
         self._sets = [slots[:size], slots[size:]]
