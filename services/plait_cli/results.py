@@ -6,6 +6,7 @@ from typing import Any
 
 from plait_cli import cross_validation, side_by_side, survival
 from plait_cli.coefficients import regression
+from plait_cli.mixed import mixed_model
 from plait_cli.terminal import number, plain, table
 
 _MOST_ROWS = 200
@@ -28,8 +29,13 @@ def render(algorithm: str, result: Mapping[str, Any]) -> str:
 def _render(algorithm: str, result: Mapping[str, Any]) -> str:
     if algorithm == "trees":
         result = {**result, "history": _thinned(result["history"], result["rounds"])}
-    layout = {"glm": regression, "describe": _description}.get(algorithm)
-    layout = {"cox": survival.cox, "kaplan_meier": survival.curves}.get(algorithm, layout)
+    layout = {
+        "cox": survival.cox,
+        "describe": _description,
+        "glm": regression,
+        "kaplan_meier": survival.curves,
+        "mixed": mixed_model,
+    }.get(algorithm)
     if layout is None:
         # A model's encoding is long, and is there for `plait predict`.
         unshown = {"encoding"} if result.get("warnings") != [] else {"encoding", "warnings"}

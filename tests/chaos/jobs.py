@@ -42,6 +42,8 @@ JOBS = {
     "describe": _job("describe", "parquet", by="group", compare=True, medians=["x0"]),
     "cox": _job("cox", "parquet", formula="Surv(abs(x0), y) ~ x1 + x2 + strata(group)", tests="lr"),
     "kaplan_meier": _job("kaplan_meier", "parquet", time="abs(x0)", event="y", by="group"),
+    "mixed": _job("mixed", "parquet", formula=f"{FORMULA} + (1 | site)", family="binomial"),
+    "linear mixed": _job("mixed", "parquet", formula="x0 ~ x1 + y + (1 | site)"),
     "linalg": _job("linalg", "parquet", op="cov", columns=FEATURES),
     "pca": _job("pca", "parquet", columns=FEATURES),
     "kmeans": _job("kmeans", "parquet", k=6, columns=FEATURES, max_iter=40),
@@ -68,7 +70,7 @@ JOBS = {
 }
 JOBS |= {
     f"secure {name}": _secure(JOBS[name])
-    for name in ("glm", "describe", "pca", "kmeans", "linear", "trees", "evaluate")
+    for name in ("glm", "mixed", "describe", "pca", "kmeans", "linear", "trees", "evaluate")
 }
 JOBS["secure glm of many fits"] = _secure(
     _job("glm", "parquet", formula="y ~ x0 + rcs(x1, 3)", family="binomial", **MANY_FITS)

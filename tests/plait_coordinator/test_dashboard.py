@@ -258,3 +258,21 @@ def test_a_jobs_figure_is_shown_as_an_image_of_its_artifact(page, cluster, study
     assert shown == job.download("flow.svg", tmp_path).read_bytes()
     expect(page.locator("main img")).to_have_count(1)
     keep(page, "figure")
+
+
+def test_a_mixed_model_shows_its_variances_and_a_description_its_first_table(page, cluster):
+    patients(120, 0).replace({"yes": MARKUP}).to_csv(cluster.folder / "north/all.csv", index=False)
+    on = {"dataset": {"parts": [{"site": "north", "path": "all.csv"}]}}
+    params = {"formula": "weight ~ height + (1 | smoker)"}
+    job = cluster.client.submit(on | {"algorithm": "mixed", "params": params})
+    residual = job.result()["variances"]["residual"]
+    page.goto(f"{cluster.url}/#/jobs/{job.id}")
+    expect(page.locator("dl div", has_text="Variance, residual")).to_contain_text(f"{residual:.4g}")
+
+    params = {"columns": ["weight"], "by": "smoker", "compare": True}
+    job = cluster.client.submit(on | {"algorithm": "describe", "params": params})
+    cells = job.result()["table1"]["rows"][1]
+    page.goto(f"{cluster.url}/#/jobs/{job.id}")
+    expect(page.get_by_role("row").filter(has_text=cells[0]).locator("td")).to_have_text(cells)
+    expect(page.get_by_text(f"smoker = {MARKUP}", exact=True)).to_be_visible()
+    assert job.table("table1").row(1) == tuple(cells)

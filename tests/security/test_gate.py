@@ -42,6 +42,10 @@ RUNS = {
         },
     ],
     "kaplan_meier": [{"time": "abs(x) * 1e4", "event": "y", "by": "site", "times": [5000]}],
+    "mixed": [
+        {"formula": "x ~ z + gappy + (1 | site)"},
+        LOGISTIC | {"formula": "y ~ z + (1 | ward)"},
+    ],
     "linalg": [
         {"op": "cov", "columns": NUMBERS},
         {"op": "mmchain", "columns": NUMBERS, "operand": [1, 0]},

@@ -51,6 +51,10 @@ RUNS = {
         [{"time": "abs(x)", "event": "x > 0", "by": "file"}],
         [{"time": "abs(x)", "event": "x > 7"}, {"time": "abs(x)", "event": "y", "by": "ward"}],
     ),
+    "mixed": (
+        [],
+        [{"formula": "x ~ z + (1 | name)"}, {"formula": "z ~ x + (1 | ward)"}],
+    ),
     "linalg": (
         [{"op": op, "columns": NUMBERS} for op in ("sum", "cov", "tsmm")]
         + [{"op": "mmchain", "columns": NUMBERS, "operand": [1, 0]}],
@@ -187,6 +191,12 @@ def test_no_marker_leaves_in_trees_over_three_guarded_sites(watched):
 def test_no_id_of_a_cluster_leaves(watched):
     job = watched.submit("glm", {"formula": "y ~ z", "cluster": "name"})
     assert job.result(60)["clusters"] == job.result()["n"]
+    assert watched.found() == set()
+
+
+def test_no_id_of_a_random_intercept_leaves(watched):
+    job = watched.submit("mixed", {"formula": "y ~ x + (1 | name)", "family": "poisson"})
+    assert job.result(60)["n_groups"] == job.result()["n"]
     assert watched.found() == set()
 
 

@@ -1,4 +1,4 @@
-// A regression's kind of errors, its tests of whole terms, and the comparison of its subgroups.
+// A regression's kind of errors and variances, its tests of whole terms, and the comparison of its subgroups.
 
 import { facts, html, table } from "./dom.js";
 import { number } from "./format.js";
@@ -21,6 +21,9 @@ export function inference(result) {
   const shown = {
     "Standard errors": result.cluster ? `${result.clusters} clusters of ${result.cluster}` : errors,
     Theta: result.theta == null ? null : number(result.theta),
+    Groups: result.n_groups == null ? null : number(result.n_groups),
+    ...Object.fromEntries(Object.entries(result.variances ?? {}).map(([name, value]) => [`Variance, ${name}`, number(value)])),
+    "Intraclass correlation": result.icc == null ? null : number(result.icc),
   };
   return [
     Object.values(shown).some(Boolean) && facts(shown),

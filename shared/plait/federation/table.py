@@ -20,6 +20,7 @@ from plait.federation.design.build import (
     select_rows,
     standardize,
 )
+from plait.federation.design.clusters import Clusters
 from plait.federation.design.encoding import Coded, Encoding, Unknown
 from plait.federation.design.features import FeatureReader, build_compact, without_features
 from plait.federation.design.request import (
@@ -384,6 +385,16 @@ class FederatedTable:
         if derive := self.columns.derivations.needed_for(used):
             return encoding.model_copy(update={"derive": derive, "date_format": self._date_format})
         return encoding
+
+    def sites_as_clusters(self, design: DesignMatrix) -> Clusters:
+        """A cluster for each site's rows of `design`, for a model that sends only pooled sums.
+
+        Unlike `cluster="site"`, this leaves counts pooled.
+        """
+        ids = pl.zeros(design.local.shape[0], pl.Int64, eager=True)
+        clusters = Clusters(self.gate, self.columns.sites, "site", ids, is_site=True)
+        clusters.check(design.shape[1])
+        return clusters
 
     def _check_rows(self) -> None:
         if not (self.gate.has_rows_in_use or self.is_edge_list):

@@ -8,6 +8,7 @@ import numpy as np
 
 from plait import Task, algorithm
 from plait.algorithms.common.cross_validation import Learner, fit_best
+from plait.algorithms.common.events import event_of
 from plait.algorithms.common.forest import draw_subgroups
 from plait.algorithms.common.reporting import by_site, stored_encoding
 from plait.algorithms.common.sandwich import require_clusters
@@ -19,7 +20,7 @@ from plait.algorithms.glm.diagnostics import single_levels
 from plait.algorithms.glm.families import LINKS
 from plait.algorithms.glm.models import FoldFit, ReducedFit, ReportedFit, Summary
 from plait.algorithms.glm.params import GlmParams
-from plait.algorithms.glm.response import event_of, prepare_response
+from plait.algorithms.glm.response import prepare_response
 from plait.arrays import Mask
 from plait.errors import InputError
 from plait.federation import DesignMatrix, Subgroup

@@ -1,15 +1,12 @@
 """The response of a model: the checks on its values, and which of them is the event."""
 
-from typing import Any
-
 from plait import Task
+from plait.algorithms.common.events import choose_event
 from plait.algorithms.common.reporting import refuse_rows
 from plait.algorithms.glm.families import FAMILIES
 from plait.algorithms.glm.params import GlmParams
 from plait.errors import InputError
-from plait.federation import DesignMatrix, Encoding, level_name
-from plait.fields import listed
-from plait.predict import class_names
+from plait.federation import DesignMatrix
 
 
 def prepare_response(task: Task, params: GlmParams, design: DesignMatrix) -> None:
@@ -30,25 +27,4 @@ def prepare_response(task: Task, params: GlmParams, design: DesignMatrix) -> Non
         # The hint is the same for any data, so it gives no cell away.
         must += f"; write the event as a condition: I({response.source} == 2) if its code is 2"
     refuse_rows(task, design, ~family.allows(design.label), must)
-    if params.event is None or levels is None:
-        return
-    wanted = level_name(params.event)
-    matches = [level == params.event or level_name(level) == wanted for level in levels]
-    if not any(matches):
-        hint = "; in YAML, put yes and no in quotes" * isinstance(params.event, bool)
-        raise InputError(
-            f"`event` is {wanted!r}, but the response {response.name!r} has the levels "
-            f"{listed(response.level_names())}{hint}"
-        )
-    if matches[0]:
-        flipped = response.model_copy(update={"levels": levels[::-1]})
-        design.encoding = design.encoding.model_copy(update={"label": flipped})
-        design.label = 1 - design.label
-
-
-def event_of(encoding: Encoding) -> Any:
-    """The value of a binomial response whose probability is modelled."""
-    assert encoding.label is not None
-    if encoding.label.levels:
-        return class_names(encoding.label.levels)[1]
-    return True if encoding.type_of(encoding.label) == "boolean" else 1
+    choose_event(design, params.event)

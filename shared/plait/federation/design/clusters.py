@@ -63,6 +63,25 @@ class Clusters:
         """A uniform number for each of this part's rows, which follows from `key` and its id."""
         return np.asarray(draw_by_id(self._own.cast(pl.String), key)[self.codes])
 
+    @property
+    def spans_parts(self) -> bool:
+        """Whether some site has several parts, so that `whole` and `shared` send."""
+        return len(set(self._firsts)) < len(self._firsts)
+
+    def shared(self, sums: Floats) -> Floats:
+        """Collective. From this part's sums for each cluster, those of the same clusters whole."""
+        if not self.spans_parts:
+            return sums
+        gate, totals = self._gate, self.whole(sums)
+        for first in dict.fromkeys(f for rank, f in enumerate(self._firsts) if rank != f):
+            pieces = None
+            if first == gate.rank:
+                places = iter(self._places)
+                pieces = [totals[next(places)] if f == first else None for f in self._firsts]
+            piece = gate.scatter("sums by cluster, to another part of the site", pieces, first)
+            sums = sums if piece is None else piece
+        return sums
+
     def check(self, parameters: int) -> None:
         """Collective. The products of a few clusters' sums give those sums away.
 
