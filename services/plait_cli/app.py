@@ -36,6 +36,7 @@ def _root(
 for _command in (
     run.run,
     run.resume,
+    run.checkpoint,
     run.result,
     predict.predict,
     predict.vector,

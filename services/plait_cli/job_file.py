@@ -51,6 +51,14 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
+def read_value(text: str) -> Any:
+    """One value from the command line, typed as it would be in a job's file."""
+    try:
+        return json.loads(json.dumps(yaml.load(text, _Loader), allow_nan=False))
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError):
+        raise InputError(f"{text!r} is not a value that a job's file could hold") from None
+
+
 def read_document(path: Path) -> dict[str, Any]:
     """The file's fields, as values that JSON can carry."""
     try:

@@ -3,7 +3,6 @@
 import secrets
 import time
 from collections import Counter
-from dataclasses import replace
 from typing import Any
 
 from fastapi.concurrency import run_in_threadpool
@@ -14,10 +13,10 @@ from plait.spec.job import MAX_TASKS, DatasetSpec, JobSpec, files_named
 from plait.spec.strict import json_levels, suggest
 from plait_coordinator.coordinator import Coordinator
 from plait_coordinator.dataset_warnings import registered_rows, repeated_parts
-from plait_coordinator.lifecycle.state import Checkpoint, JobState, TaskState
+from plait_coordinator.lifecycle.state import JobState, TaskState
 from plait_coordinator.params import check_params
 from plait_coordinator.store import CoordinatorStore
-from plait_coordinator.store.blobs import UPLOADS, Blob, Kind, checkpoint_name
+from plait_coordinator.store.blobs import UPLOADS, Blob, Kind
 from plait_coordinator.store.jobs import StoredJob, Submission
 from plait_coordinator.worker_registry import WorkerRegistry
 
@@ -38,53 +37,25 @@ async def prepare(coordinator: Coordinator, spec: JobSpec, caller: str) -> Submi
         dataset = _resolve_shares(dataset, workers, known_sites(coordinator))
     schemas = _params_schemas(spec.algorithm, dataset.sites if dataset else [], workers)
     await run_in_threadpool(check_params, spec.algorithm, schemas, spec.params)
-    return Submission(_new_id(), spec, dataset, caller, time.time(), registered_rows=rows)
+    return Submission(new_id(), spec, dataset, caller, time.time(), registered_rows=rows)
 
 
 def submit(coordinator: Coordinator, submission: Submission, key: str | None) -> str:
     """Queue a job and give its id."""
     store = coordinator.store
     with store.transaction():
-        coordinator.dispatcher.add(submission, _first_state(submission), key)
+        coordinator.dispatcher.add(submission, first_state(submission), key)
         for name in dict.fromkeys(files_named(submission.spec.params)):
             attach_input(store, submission.id, name, None)
     return submission.id
 
 
-def resume(coordinator: Coordinator, old: StoredJob, caller: str, key: str | None) -> str:
-    """Queue a job that continues from `old`'s checkpoint, or starts afresh if there is none."""
-    store = coordinator.store
-    submission = replace(
-        old.submission,
-        id=_new_id(),
-        submitted_by=caller,
-        created_at=time.time(),
-        resumed_from=old.id,
-        first_job=old.submission.first_job or old.id,
-    )
-    with store.transaction():
-        coordinator.dispatcher.add(submission, old.state.resumed(_first_state(submission)), key)
-        if (checkpoint := old.state.checkpoint) is not None:
-            stored = store.blobs.named(old.id, "checkpoint")
-            for rank in range(len(old.state.tasks)):
-                name = checkpoint_name(Checkpoint(0, checkpoint.step), rank)
-                blob = stored[checkpoint_name(checkpoint, rank)]
-                store.blobs.put(submission.id, "checkpoint", name, blob)
-            # Artifacts from the steps before the checkpoint will not be written again.
-            for name, blob in store.blobs.named(old.id, "artifact").items():
-                store.blobs.put(submission.id, "artifact", name, blob)
-            store.journal.copy_records(old.id, submission.id)
-        for name, blob in store.blobs.named(old.id, "input").items():
-            store.blobs.put(submission.id, "input", name, blob)
-    return submission.id
-
-
-def _new_id() -> str:
+def new_id() -> str:
     # The letter keeps YAML from reading an id as a number.
     return f"j{secrets.token_hex(6)}"
 
 
-def _first_state(submission: Submission) -> JobState:
+def first_state(submission: Submission) -> JobState:
     spec = submission.spec
     tasks = [TaskState(part.site, part.location) for part, _ in submission.shares]
     tasks += [TaskState()] * (spec.tasks or 0)

@@ -31,6 +31,7 @@ def job_document(coordinator: Coordinator, job: StoredJob) -> Job:
         attempt=max(1, state.attempt),
         step=max(task.progress.step for task in state.tasks),
         checkpoint_step=state.checkpoint.step if state.checkpoint else None,
+        checkpoint_model=state.model if state.checkpoint else None,
         waiting_for=waiting or [_waited_for(state, rank) for rank in state.awaited()],
         metrics=state.tasks[0].progress.metrics | {"bytes_sent": state.bytes_sent},
         warnings=list(state.warnings),
@@ -61,6 +62,7 @@ def manifest(coordinator: Coordinator, job: StoredJob) -> Manifest:
             ManifestAttempt(number=n, **vars(each)) for n, each in enumerate(state.attempts, 1)
         ],
         resumed_from=job.submission.resumed_from,
+        changes=list(job.submission.changes),
         warnings=list(state.warnings),
         result_sha256=result.sha256 if result else None,
         artifacts=blobs.listing(job.id, "artifact"),

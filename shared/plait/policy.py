@@ -17,6 +17,8 @@ from plait.errors import InputError, PolicyError
 
 __all__ = ["GUARDED", "OPEN", "Policy", "load_policy"]
 
+_ONLY_BY_NAME = ("finetune",)
+
 
 class Policy(BaseModel):
     """The rules of one site. The defaults are those of `guarded`, apart from `counts`."""
@@ -93,6 +95,9 @@ class Policy(BaseModel):
         if self.algorithms == "builtin":
             if not builtin:
                 refuse(site, "algorithms", f"{name!r} is not a built-in algorithm")
+            if name in _ONLY_BY_NAME:
+                reason = f"a model can memorise its data, so the site must list {name!r} by name"
+                refuse(site, "algorithms", reason)
         elif self.algorithms != "all" and name not in self.algorithms:
             refuse(site, "algorithms", f"{name!r} is not among the allowed algorithms")
 

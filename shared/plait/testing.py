@@ -27,6 +27,7 @@ from plait.spec.part import Axis, Sums
 from plait.spec.read import ReadOptions
 from plait.spec.strict import validate
 from plait.task import Algorithm, member_of, run_task
+from plait.task.host import RoundCheckpoint, RoundFile
 from plait.transport.server import LocalRedis
 
 __all__ = ["Result", "run"]
@@ -53,7 +54,7 @@ class _Job:
     inputs: Mapping[str, bytes]
     fail_at: int | None
     resume_at: int | None = None
-    checkpoints: dict[tuple[int, int], bytes] = field(default_factory=dict)
+    checkpoints: dict[tuple[int, int | str], bytes] = field(default_factory=dict)
     artifacts: dict[str, bytes] = field(default_factory=dict)
     records: dict[tuple[str, str], Mapping[str, Any]] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
@@ -99,6 +100,26 @@ class _MemoryHost:
         if self.job.resume_at is None:
             return None
         return io.BytesIO(self.job.checkpoints[self.job.resume_at, self.rank])
+
+    def write_round(self, step: int, files: RoundCheckpoint, *, is_last: bool) -> None:
+        if self.rank == 0 and step == self.job.fail_at:
+            for name, write in (("model", files.model), ("shared", files.shared)):
+                with _keep(self.job.checkpoints, (step, name)) as sink:
+                    write(sink)
+        if step == self.job.fail_at:
+            with self.write_checkpoint(step) as sink:
+                files.own(sink)
+
+    def read_round(self, file: RoundFile) -> AbstractContextManager[IO[bytes]] | None:
+        if self.job.resume_at is None or file == "own":
+            return self.read_checkpoint()
+        return io.BytesIO(self.job.checkpoints[self.job.resume_at, file])
+
+    def was_in_checkpoint(self) -> bool:
+        return self.job.resume_at is not None
+
+    def has_site_key(self) -> bool:
+        return False
 
     def read_input(self, name: str, job: str | None) -> AbstractContextManager[IO[bytes]]:
         key = name if job is None else f"{job}/{name}"

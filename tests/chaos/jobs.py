@@ -38,6 +38,7 @@ def _at_one_site(job):
 JOBS = {
     "descent": _job("descent", "parquet", steps=60, pause=0.01, column="x0"),
     "wide descent": _job("descent", "parquet", steps=5, width=300_000),
+    "rounds": _job("rounds", "parquet", rounds=30, pause=0.01, column="x0"),
     "glm": _job("glm", "parquet", formula=FORMULA, family="binomial"),
     "describe": _job("describe", "parquet", by="group", compare=True, medians=["x0"]),
     "cox": _job("cox", "parquet", formula="Surv(abs(x0), y) ~ x1 + x2 + strata(group)", tests="lr"),

@@ -7,7 +7,8 @@ from tests.chaos.runner import run_trials
 
 def test_every_built_in_algorithm_has_a_job():
     built_in = {name for name, known in load_algorithms().items() if known.builtin}
-    assert built_in - {job["algorithm"] for job in JOBS.values()} == set()
+    # It needs PyTorch, so tests/torch/test_long_jobs.py kills its workers. "rounds" has its loop.
+    assert built_in - {job["algorithm"] for job in JOBS.values()} == {"finetune"}
 
 
 @pytest.mark.slow

@@ -36,6 +36,7 @@ ELSEWHERE = {
         "export PLAIT_PUBLIC_URL": "needs Docker; tests/deploy/test_hub.py does the same",
         "docker build": _COMPOSE,
     },
+    "docs/federate.md": {"import torch": "tests/torch/test_long_jobs.py runs that example"},
     "docs/kubernetes.md": {
         "resources:": _KUSTOMIZE,
         "configMapGenerator:": _KUSTOMIZE,

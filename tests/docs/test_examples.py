@@ -23,7 +23,7 @@ def pages(*names):
 LIBRARY = pages("groups", "matrices", "parameter-server", "tails")
 # These are followed by a test of their own: below, in the cluster's fixture, or in tests/torch.
 APART = pages("algorithms", "data-files", "deployment", "graph-embedding", "pytorch", "study")
-APART += pages("strict")
+APART += pages("finetune", "strict")
 OTHERS = [page for page in PAGES if to_follow(page) and page not in LIBRARY + APART]
 
 

@@ -148,7 +148,9 @@ def test_a_worker_of_another_protocol_is_told_so(cluster):
 def test_a_resume_with_settings_is_refused_and_one_with_an_empty_body_is_not(cluster, study):
     failed = cluster.client.submit(study | {"params": {"formula": "y ~ absent"}}).wait()
     route = f"/v1/jobs/{failed.id}/resume"
-    for body in ({"json": {"params": {"formula": "y ~ x"}}}, {"content": b"seed=1"}):
-        assert "send no body" in problem(cluster.http.post(route, **body), 422)
+    for body in ({"params": {"formula": "y ~ x"}}, {"drop": ["south"]}):
+        assert "send no body" in problem(cluster.http.post(route, json=body), 422)
+    for body in ({"json": {"seed": 1}}, {"content": b"seed=1"}):
+        assert problem(cluster.http.post(route, **body), 422)
     resumed = cluster.http.post(route, json={}).json()
     assert cluster.client.job(resumed["id"]).wait().resumed_from == failed.id

@@ -44,7 +44,10 @@ HANDED_OUT = [
     "plait.spec.maps:Piece",
     "plait.task:Algorithm",
 ]
+_OF_TORCH = (TORCH, "ModelFile", "Strategy", "ThresholdState")
 MADE_BY_USERS = {
+    "ModelFile",
+    "Strategy",
     "Client",
     "ParameterMatrix",
     "Policy",
@@ -140,7 +143,7 @@ def exports():
 def stored(with_torch):
     """The stored lines of PyTorch's module, or all the others."""
     lines = STORED.read_text().splitlines()
-    return [line for line in lines if line.startswith((TORCH, "ThresholdState")) == with_torch]
+    return [line for line in lines if line.startswith(_OF_TORCH) == with_torch]
 
 
 def _parameters(call):

@@ -23,7 +23,8 @@ def test_the_built_in_algorithms_import_only_promised_names():
         if not node.module.startswith("plait.algorithms")
     }
     assert "plait.Task" in imported
-    assert imported - {line.partition("(")[0] for line in stored(with_torch=False)} == set()
+    promised = [*stored(with_torch=False), *stored(with_torch=True)]
+    assert imported - {line.partition("(")[0] for line in promised} == set()
 
 
 def test_a_method_or_an_argument_that_goes_is_missed(monkeypatch):

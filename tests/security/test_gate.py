@@ -61,8 +61,10 @@ RUNS = {
     "evaluate": [{"model": "j1", "where": "hiv != 'detected'", "calibration": 2}],
     "mlp": [{"label": "y", "features": NUMBERS}],
     "graph_embedding": [{"dim": 2}],
+    # tests/torch/test_finetune.py makes the same check where a site allows it.
+    "finetune": [{"model": "m", "task": "causal_lm"}],
 }
-REFUSED = ("mlp", "graph_embedding")
+REFUSED = ("finetune", "mlp", "graph_embedding")
 
 # With these limits a small count is a number that nothing else in a message happens to equal.
 WARY = {"min_rows": 100, "min_level_count": 50}
@@ -135,7 +137,7 @@ def test_every_built_in_algorithm_has_its_runs():
 def test_every_message_passes_the_gate(run, senders, name):
     for params in RUNS[name]:
         if name in REFUSED:
-            with pytest.raises(PolicyError, match="row_level"):
+            with pytest.raises(PolicyError, match="by name" if name == "finetune" else "row_level"):
                 run(ALGORITHMS[name], params, GUARDED)
         else:
             run(ALGORITHMS[name], params, GUARDED)

@@ -75,6 +75,7 @@ RUNS = {
     "evaluate": ([{}, {"calibration": 3}], [{"where": "x > 7"}]),
     "trees": ([], [{"label": "y"}]),
     "mlp": ([], [{"label": "y", "features": NUMBERS}]),
+    "finetune": ([], [{"model": "m", "task": "causal_lm", "text": "name"}]),
     "graph_embedding": ([], [{"dim": 2}]),
 }
 

@@ -164,6 +164,7 @@ class Cluster:
 
     def __enter__(self):
         points = {name: f"tests.support.trials:{name}" for name in TRIALS}
+        points["rounds"] = "tests.support.in_rounds:rounds"
         install_algorithms(self.folder / "packages", points | self.more_algorithms)
         with self._exits:
             self._choose_database()
@@ -216,7 +217,8 @@ class Cluster:
         settings = defaults | {"site": site, "ca": self.ca, "data": data or self.folder} | settings
         path = os.pathsep.join(map(str, [self.folder / "packages", ROOT]))
         log = self.folder / f"worker-{len(self.workers)}-{site}.log"
-        worker = WorkerProcess(_WORKER, settings, log, {"PYTHONPATH": path} | (environment or {}))
+        variables = {"PYTHONPATH": path, "XDG_STATE_HOME": str(self.folder / "sites")}
+        worker = WorkerProcess(_WORKER, settings, log, variables | (environment or {}))
         self._exits.callback(worker.close)
         self.workers.append(worker)
         if wait:

@@ -67,10 +67,46 @@ def resume(
     as_json: AsJson = False,
     out: Out = None,
     detach: Detach = False,
+    settings: Annotated[
+        list[str] | None, flag("--set", "Change a param, as in rounds=50.", metavar="NAME=VALUE")
+    ] = None,
+    add: Annotated[
+        list[str] | None, flag("--add-site", "Add a site and its data.", metavar="SITE=PATH")
+    ] = None,
+    drop: Annotated[
+        list[str] | None, flag("--drop-site", "Go on without a site.", metavar="SITE")
+    ] = None,
 ) -> None:
-    """Go on with a failed or cancelled job from its last checkpoint."""
+    """Go on with a failed or cancelled job from its last checkpoint.
+
+    A job that trains a model in rounds may have succeeded, and may get other params and sites.
+    """
+    from plait_cli.job_file import read_value
+
+    params = {name: read_value(text) for name, text in _pairs("--set", settings)}
+    parts = [{"site": site, "path": path} for site, path in _pairs("--add-site", add)]
     _make_folder(out, detach)
-    _wait_or_detach(client.job(job_id).resume(), as_json, out, detach)
+    resumed = client.job(job_id).resume(params, add=parts, drop=drop or ())
+    _wait_or_detach(resumed, as_json, out, detach)
+
+
+def _pairs(option: str, given: list[str] | None) -> Iterator[tuple[str, str]]:
+    for text in given or ():
+        name, _, value = text.partition("=")
+        if not (name and value):
+            raise typer.BadParameter(f"{text!r} needs a name, = and a value", param_hint=option)
+        yield name, value
+
+
+@with_client
+def checkpoint(
+    client: "Client",
+    job_id: JobId,
+    out: Annotated[Path, flag("--out", "Save the model here.", metavar="DIR", file_okay=False)],
+) -> None:
+    """Save the model so far of a job that trains in rounds."""
+    for path in client.job(job_id).checkpoint(out):
+        say(f"saved {path}")
 
 
 @with_client

@@ -33,9 +33,13 @@ class Progressed(TaskEvent):
 
 @dataclass(frozen=True)
 class CheckpointStored(TaskEvent):
-    """The rank's state after `step` steps is safely on disk."""
+    """The rank's state after `step` steps is safely on disk.
+
+    `model` names the file of a shared model, if the rank has stored one with it.
+    """
 
     step: int
+    model: str | None = None
 
 
 @dataclass(frozen=True)

@@ -44,8 +44,8 @@ def advance(job: JobState, event: events.Event, now: float, lease: float) -> Cha
             return job, [*commands, *warnings]
         case events.Progressed(_, rank, progress):
             return _progress(job, rank, progress, now), []
-        case events.CheckpointStored(_, rank, step):
-            return _store_checkpoint(job, rank, step, now)
+        case events.CheckpointStored(_, rank, step, model):
+            return _store_checkpoint(replace(job, model=model or job.model), rank, step, now)
         case events.Ended(_, rank, outcome):
             return _end_task(job, rank, outcome, now, lease)
         case events.WorkerGone(worker, left):
@@ -239,9 +239,9 @@ def _check_deadlines(job: JobState, now: float) -> Change:
 
 
 def finish(job: JobState, state: State, now: float, error: Failure | None = None) -> Change:
-    """End the job. Unless it succeeded, its checkpoint stays for a later resume."""
+    """End the job. Its checkpoint stays, unless it succeeded and has no shared model."""
     message = str(error) if error else f"the job {'was ' * (state == 'cancelled')}{state}"
-    if state == "succeeded":
+    if state == "succeeded" and job.model is None:
         job = replace(job, checkpoint=None)
     job, commands = _close_attempt(job, message, now)
     job = replace(job, state=state, error=error, ended_at=now)

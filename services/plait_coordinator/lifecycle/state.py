@@ -3,7 +3,9 @@
 The state is stored as JSON, so a field that is added here needs a default.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from plait.api.schemas import FINAL_STATES, Failure, State, SumsUsed, TaskPhase
@@ -61,7 +63,8 @@ class JobState:
     """A job. Its fields are stored by name, so they cannot be renamed.
 
     `fruitless` counts the attempts that were rolled back since the last checkpoint. `moved_at` is
-    the time of the last progress, and `earlier_bytes` is what earlier attempts sent.
+    the time of the last progress, and `earlier_bytes` is what earlier attempts sent. `model` is the
+    name of the model's file, if the checkpoints are of a model that all ranks share.
     """
 
     tasks: tuple[TaskState, ...]
@@ -80,6 +83,7 @@ class JobState:
     warnings: tuple[str, ...] = ()
     ended_at: float | None = None
     approved_at: tuple[str, ...] = ()
+    model: str | None = None
 
     @property
     def attempt(self) -> int:
@@ -134,11 +138,15 @@ class JobState:
         task = replace(self.tasks[rank], **changes)
         return replace(self, tasks=(*self.tasks[:rank], task, *self.tasks[rank + 1 :]))
 
-    def resumed(self, fresh: "JobState") -> "JobState":
-        """`fresh` with this job's checkpoint, and the fingerprints of the data it was made from."""
+    def resumed(self, fresh: "JobState", kept: Sequence[int] | None = None) -> "JobState":
+        """`fresh` with this job's checkpoint, and the fingerprints of the data it was made from.
+
+        The ranks that are `kept`, by default all, are the first of `fresh`.
+        """
         if self.checkpoint is None:
             return fresh
         step = self.checkpoint.step
+        earlier = list(self.tasks) if kept is None else [self.tasks[rank] for rank in kept]
         tasks = tuple(
             replace(
                 new,
@@ -146,6 +154,6 @@ class JobState:
                 environment=old.environment,
                 progress=Progress(step=step),
             )
-            for new, old in zip(fresh.tasks, self.tasks, strict=True)
+            for new, old in zip_longest(fresh.tasks, earlier, fillvalue=TaskState())
         )
-        return replace(fresh, tasks=tasks, checkpoint=Checkpoint(0, step))
+        return replace(fresh, tasks=tasks, checkpoint=Checkpoint(0, step), model=self.model)

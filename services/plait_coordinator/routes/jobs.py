@@ -2,11 +2,11 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Header, HTTPException, Request, Response
+from fastapi import APIRouter, Body, Header, HTTPException, Response
 
-from plait.api.schemas import Job, Page, State
+from plait.api.schemas import Job, Page, ResumeRequest, State
 from plait.spec.job import JobSpec
-from plait_coordinator import admission
+from plait_coordinator import admission, resuming
 from plait_coordinator.coordinator import Coordinator
 from plait_coordinator.documents import job_document
 from plait_coordinator.lifecycle.events import Cancelled
@@ -82,30 +82,33 @@ async def cancel_job(coordinator: CoordinatorDep, id: str) -> Job:
     return job_document(coordinator, find_job(coordinator, id))
 
 
-@router.post("/{id}/resume", status_code=201)
+@router.post("/{id}/resume", status_code=201, dependencies=[CAN_WRITE, LIMIT_DEPTH])
 async def resume_job(
     coordinator: CoordinatorDep,
     caller: Analyst,
     id: str,
-    request: Request,
     response: Response,
+    changes: Annotated[ResumeRequest | None, Body()] = None,
     key: Key = None,
 ) -> Job:
-    """Make a new job that goes on from a failed or cancelled job's last checkpoint."""
-    if (await request.body()).translate(None, b" \t\r\n") not in (b"", b"{}", b"null"):
-        detail = "a resumed job keeps its settings, so send no body; to change them, submit a job"
-        raise HTTPException(422, detail)
-    key = _scoped(caller, key)
-    if earlier := coordinator.store.jobs.with_key(key):
-        if earlier.submission.resumed_from != id:
-            raise _key_reused(earlier.id)
-        return _created(coordinator, earlier.id, response)
-    job = find_job(coordinator, id)
-    if job.state.state not in ("failed", "cancelled"):
-        detail = f"only a failed or cancelled job can be resumed; job {id} is {job.state.state}"
-        raise HTTPException(409, detail)
-    check_queue(coordinator, caller)
-    return _created(coordinator, admission.resume(coordinator, job, caller.name, key), response)
+    """Make a new job that goes on from an ended job's last checkpoint.
+
+    A job that trains a model in rounds may get other params and sites, even if it has succeeded.
+    """
+    key, changes = _scoped(caller, key), changes or ResumeRequest()
+    if (earlier := coordinator.store.jobs.with_key(key)) is None:
+        job = find_job(coordinator, id)
+        if obstacle := resuming.obstacle(job):
+            raise HTTPException(409, obstacle)
+        submission = await resuming.prepare(coordinator, job, changes, caller.name)
+        # In the meantime a repeat of this request may have come, or the old job been deleted.
+        if (earlier := coordinator.store.jobs.with_key(key)) is None:
+            check_queue(coordinator, caller)
+            resuming.submit(coordinator, find_job(coordinator, id), submission, key)
+            return _created(coordinator, submission.id, response)
+    if not resuming.is_repeat(earlier, id, changes):
+        raise _key_reused(earlier.id)
+    return _created(coordinator, earlier.id, response)
 
 
 @router.delete("/{id}", status_code=204, dependencies=[CAN_WRITE])

@@ -18,7 +18,7 @@ from plait_coordinator.routes.dependencies import (
     paginate,
 )
 from plait_coordinator.routes.files import DOWNLOAD, send
-from plait_coordinator.store.blobs import RESULT
+from plait_coordinator.store.blobs import RESULT, checkpoint_name
 
 router = APIRouter(prefix="/jobs/{id}", tags=["jobs"], dependencies=[CAN_READ])
 
@@ -78,6 +78,16 @@ async def get_artifact(coordinator: CoordinatorDep, id: str, name: str) -> FileR
     if name not in artifacts:
         raise HTTPException(404, f"job {id} has no artifact {name!r}; {suggest(name, artifacts)}")
     return send(coordinator.store, artifacts[name], filename=name)
+
+
+@router.get("/checkpoint", **DOWNLOAD)
+async def get_checkpoint_model(coordinator: CoordinatorDep, id: str) -> FileResponse:
+    """The trained weights at the last checkpoint of a job that trains a model in rounds."""
+    state = find_job(coordinator, id).state
+    name = checkpoint_name(state.checkpoint, "model") if state.checkpoint else ""
+    if (blob := coordinator.store.blobs.get(id, "checkpoint", name)) is None:
+        raise HTTPException(404, f"job {id} has no checkpoint of a model that is trained in rounds")
+    return send(coordinator.store, blob, filename=state.model)
 
 
 @router.get("/matrices")

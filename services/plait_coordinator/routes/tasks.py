@@ -13,7 +13,7 @@ from plait_coordinator.lifecycle.events import CheckpointStored
 from plait_coordinator.lifecycle.state import Checkpoint, JobState
 from plait_coordinator.routes.dependencies import LIMIT_DEPTH, CoordinatorDep, SiteCaller
 from plait_coordinator.routes.files import DOWNLOAD, UPLOAD, receive, send
-from plait_coordinator.store.blobs import RESULT, Kind, checkpoint_name
+from plait_coordinator.store.blobs import RESULT, SHARED_FILES, Kind, SharedFile, checkpoint_name
 
 router = APIRouter(prefix="/tasks/{job}/{attempt}/{rank}", tags=["tasks"])
 
@@ -32,14 +32,20 @@ class _Task:
             raise HTTPException(409, f"attempt {self.attempt} of job {self.job} is over")
         return job.state
 
-    async def store(self, request: Request, kind: Kind, name: str, step: int | None = None) -> None:
+    async def store(
+        self, request: Request, kind: Kind, name: str, event: CheckpointStored | None = None
+    ) -> None:
         async with receive(self.coordinator.store, request) as blob:
             self.check()
             self.coordinator.store.blobs.put(self.job, kind, name, blob)
-            if step is not None:
-                self.coordinator.dispatcher.apply(
-                    self.job, CheckpointStored(self.attempt, self.rank, step)
-                )
+            if event is not None and self._is_whole(event):
+                self.coordinator.dispatcher.apply(self.job, event)
+
+    def _is_whole(self, event: CheckpointStored) -> bool:
+        """A late upload of an earlier step may have had the shared files cleared away."""
+        checkpoint, blobs = Checkpoint(event.attempt, event.step), self.coordinator.store.blobs
+        names = (checkpoint_name(checkpoint, file) for file in SHARED_FILES if event.model)
+        return all(blobs.get(self.job, "checkpoint", name) for name in names)
 
 
 async def _live_task(
@@ -51,6 +57,7 @@ async def _live_task(
 
 
 LiveTask = Annotated[_Task, Depends(_live_task)]
+Step = Annotated[int, Path(ge=0, lt=2**63)]
 
 
 @router.put("/start", status_code=204)
@@ -63,18 +70,27 @@ async def start_task(task: LiveTask, start: Start) -> None:
 
 @router.put("/checkpoints/{step}", status_code=204, **UPLOAD)
 async def put_checkpoint(
-    task: LiveTask, step: Annotated[int, Path(ge=0, lt=2**63)], request: Request
+    task: LiveTask, step: Step, request: Request, model: Name | None = None
 ) -> None:
-    """Store this rank's state after `step` steps."""
+    """Store this rank's state after `step` steps. `model` names the shared model, if any."""
     name = checkpoint_name(Checkpoint(task.attempt, step), task.rank)
-    await task.store(request, "checkpoint", name, step)
+    event = CheckpointStored(task.attempt, task.rank, step, model)
+    await task.store(request, "checkpoint", name, event)
+
+
+@router.put("/checkpoints/{step}/{file}", status_code=204, **UPLOAD)
+async def put_shared_file(task: LiveTask, step: Step, file: SharedFile, request: Request) -> None:
+    """Store the model that all ranks share after `step` rounds, or their other shared state."""
+    if task.rank != 0:
+        raise HTTPException(403, "only rank 0 stores what the ranks share")
+    await task.store(request, "checkpoint", checkpoint_name(Checkpoint(task.attempt, step), file))
 
 
 @router.get("/checkpoint", **DOWNLOAD)
-async def get_checkpoint(task: LiveTask) -> FileResponse:
-    """This rank's state at the last checkpoint that every rank stored."""
+async def get_checkpoint(task: LiveTask, file: SharedFile | None = None) -> FileResponse:
+    """This rank's state, or a shared `file`, at the last checkpoint that every rank stored."""
     checkpoint, store = task.check().checkpoint, task.coordinator.store
-    name = checkpoint_name(checkpoint, task.rank) if checkpoint else ""
+    name = checkpoint_name(checkpoint, file or task.rank) if checkpoint else ""
     if (blob := store.blobs.get(task.job, "checkpoint", name)) is None:
         raise HTTPException(404, f"job {task.job} has no checkpoint")
     return send(store, blob)

@@ -156,7 +156,12 @@ UPLOADS = "uploads"
 RESULT = "result.json"
 
 
+SharedFile = Literal["model", "shared"]
+SHARED_FILES: tuple[SharedFile, ...] = ("model", "shared")
+
+
 def checkpoint_name(checkpoint: Checkpoint, rank: int | str) -> str:
+    """The name of a rank's file, or of one of the `SHARED_FILES`."""
     return f"{checkpoint.attempt}/{checkpoint.step}/{rank}"
 
 

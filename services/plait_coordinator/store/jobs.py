@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from pydantic import TypeAdapter
 
-from plait.api.schemas import FINAL_STATES, Dataset, State
+from plait.api.schemas import FINAL_STATES, Change, Dataset, State
 from plait.spec.harmonising import Harmonising, with_file_names
 from plait.spec.job import DatasetSpec, JobSpec, PartSpec
 from plait.spec.part import Part
@@ -31,6 +31,8 @@ class Submission:
     """For a registered dataset, the rows that each part had then, by site and path."""
     first_job: str | None = None
     """For a resumed job, the one with which the line of resumes began."""
+    changes: tuple[Change, ...] = ()
+    """What the resumes of that line have changed."""
 
     @property
     def private_to(self) -> str | None:

@@ -3,11 +3,13 @@
 import hashlib
 import shutil
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import IO
 
 from plait.api.work import Assignment, JobTerms
 from plait.errors import SecurityError
 from plait.secure import SEALED_PREFIX, SiteKey, open_stream, seal_stream
+from plait.secure.site_keys import load_or_create_key
 
 
 class CheckpointSeal:
@@ -54,3 +56,41 @@ class CheckpointSeal:
     def _label(self, step: int) -> str:
         # The key is derived from this text, so stored checkpoints depend on its wording.
         return f"the checkpoint of job {self._job} ({self._digest}), rank {self._rank}, step {step}"
+
+
+class OwnStateSeal(CheckpointSeal):
+    """Seals a site's own part of a shared model's checkpoint, also if the site has no key.
+
+    A resume may change such a job's params and sites, so the seal is bound to neither. A site
+    without a key uses one that the worker makes in its state folder. That folder may not outlive
+    the worker, so a file that does not open then counts as lost.
+    """
+
+    def __init__(
+        self, work: Assignment, key: SiteKey | None, fingerprint: str | None, state: Path
+    ) -> None:
+        super().__init__(work, work.terms, key, fingerprint)
+        self.has_site_key = self._key is not None
+        self._spare = state / f"{work.part.site}.checkpoints.key" if work.part else None
+        part = work.part and work.part.model_dump_json(exclude_defaults=True)
+        described = f"{work.algorithm} {part} {fingerprint}"
+        self._digest = hashlib.sha256(described.encode()).hexdigest()[:32]
+
+    def require_key(self) -> None:
+        """Call it before anything secret is written."""
+        if self._key is None and self._spare is not None:
+            self._spare.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._key = load_or_create_key(self._spare)
+
+    def try_open(self, stored: IO[bytes], step: int, scratch: IO[bytes]) -> IO[bytes] | None:
+        if stored.read(len(SEALED_PREFIX)) == SEALED_PREFIX:
+            self.require_key()
+        try:
+            return self.open(stored, step, scratch)
+        except SecurityError:
+            if self.has_site_key:
+                raise
+            return None
+
+    def _label(self, step: int) -> str:
+        return f"the site's state in job {self._job} ({self._digest}), round {step}"

@@ -44,6 +44,12 @@ def limit_threads(count: int, algorithm: Algorithm) -> None:
         torch.set_num_threads(count)  # threadpoolctl does not find the BLAS inside PyTorch.
 
 
+def seed_torch(seed: int, rank: int) -> None:
+    """Otherwise a model's initial weights would depend on the worker that builds it."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(int.from_bytes(hashlib.sha256(f"{seed} {rank}".encode()).digest()[:4]))
+
+
 @cache
 def package_digest(path: Path) -> str:
     """A SHA-256 of a module's file, or of the names and contents of a package's files."""

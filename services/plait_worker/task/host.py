@@ -22,15 +22,16 @@ from plait.api.connection import Connection
 from plait.api.errors import ApiError, UnreachableError
 from plait.api.work import Start
 from plait.errors import PlaitError, SecurityError
+from plait.task.host import RoundCheckpoint, RoundFile
 from plait_worker.messages import TaskSetup
-from plait_worker.task.checkpoints import CheckpointSeal
+from plait_worker.task.checkpoints import CheckpointSeal, OwnStateSeal
 from plait_worker.task.reporter import Reporter
 
 log = logging.getLogger(__name__)
 
 _MAX_BYTES_IN_MEMORY = 4 << 20
 _DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_TOO_MANY_REQUESTS, _INSUFFICIENT_STORAGE = 429, 507
+_NOT_FOUND, _TOO_MANY_REQUESTS, _INSUFFICIENT_STORAGE = 404, 429, 507
 
 
 class DiskFullError(PlaitError):
@@ -44,6 +45,8 @@ class WorkerHost:
         self.stopping = False
         self._route = setup.assignment.task.route
         self.seal = CheckpointSeal(setup.assignment, setup.assignment.terms, None, None)
+        self.own_seal = OwnStateSeal(setup.assignment, None, None, setup.state)
+        self._rank, self._was_in_checkpoint = setup.assignment.task.rank, False
         self._checkpoint_step = setup.assignment.checkpoint_step
         self._uploads = setup.assignment.files
         self._checkpoint: IO[bytes] | None = None
@@ -81,17 +84,60 @@ class WorkerHost:
 
     @contextmanager
     def write_checkpoint(self, step: int) -> Iterator[IO[bytes]]:
+        self._checkpoint = None
+        with (
+            self._skipping_if_undelivered(step),
+            self._upload(f"checkpoints/{step}", self._lease * self.stopping) as file,
+            self.seal.writer(file, step) as sink,
+        ):
+            yield sink
+
+    def write_round(self, step: int, files: RoundCheckpoint, *, is_last: bool) -> None:
+        patience = None if is_last else self._lease * self.stopping
+        route = f"checkpoints/{step}"
+        if files.is_secret:
+            self.own_seal.require_key()
+        with self._skipping_if_undelivered(step):
+            if self._rank == 0:
+                for name, write in (("model", files.model), ("shared", files.shared)):
+                    with self._upload(f"{route}/{name}", patience) as file:
+                        write(file)
+                route += f"?model={quote(files.model_name, safe='')}"
+            with self._upload(route, patience) as file, self.own_seal.writer(file, step) as sink:
+                files.own(sink)
+
+    def read_round(self, file: RoundFile) -> AbstractContextManager[IO[bytes]] | None:
+        if (step := self._checkpoint_step) is None:
+            return None
+        if file != "own":
+            return self._download("checkpoint", {"file": file})
+        try:
+            stored = self._download("checkpoint", None)
+        except ApiError as error:
+            if error.status != _NOT_FOUND:
+                raise
+            return None
+        self._was_in_checkpoint = True
+        with _explain_full_disk():
+            content = self.own_seal.try_open(stored, step, _SpoolFile(_MAX_BYTES_IN_MEMORY))
+        if content is not None:
+            content.seek(0)
+        return content
+
+    def was_in_checkpoint(self) -> bool:
+        return self._was_in_checkpoint
+
+    def has_site_key(self) -> bool:
+        return self.own_seal.has_site_key
+
+    @contextmanager
+    def _skipping_if_undelivered(self, step: int) -> Iterator[None]:
         """A checkpoint that cannot be delivered is skipped, so that computing goes on.
 
         The other ranks' files for that step then go unused, and the previous checkpoint stays.
         """
-        self._checkpoint = None
         try:
-            with (
-                self._upload(f"checkpoints/{step}", self._lease * self.stopping) as file,
-                self.seal.writer(file, step) as sink,
-            ):
-                yield sink
+            yield
             self._is_skipping = False
         except (UnreachableError, ApiError) as error:
             if isinstance(error, ApiError) and error.status != _TOO_MANY_REQUESTS:

@@ -26,7 +26,7 @@ from plait.task import Algorithm, run_task
 from plait_worker.messages import TaskSetup
 from plait_worker.site_database import SiteDatabase
 from plait_worker.task import environment
-from plait_worker.task.checkpoints import CheckpointSeal
+from plait_worker.task.checkpoints import CheckpointSeal, OwnStateSeal
 from plait_worker.task.differences import LEDGER_ID, DifferenceCheck
 from plait_worker.task.host import WorkerHost
 from plait_worker.task.membership import actual_terms, check_assignment, member_for
@@ -85,6 +85,7 @@ def _compute(setup: TaskSetup, algorithms: Mapping[str, Algorithm], reporter: Re
     policy.check_algorithm(setup.site, algorithm.name, builtin=algorithm.builtin)
     check_assignment(setup)
     environment.limit_threads(work.threads, algorithm)
+    environment.seed_torch(work.seed, rank)
     source = reporter.source = _source(setup, work.part) if work.part else None
     if source is not None:
         policy.check_files(setup.site, source.file_names())
@@ -116,6 +117,7 @@ def _compute(setup: TaskSetup, algorithms: Mapping[str, Algorithm], reporter: Re
         reporter.group = group
         terms = actual_terms(group, setup)
         host.seal = CheckpointSeal(work, terms, key, start.fingerprint)
+        host.own_seal = OwnStateSeal(work, key, start.fingerprint, setup.state)
         if source is not None:
             source.check_shares()
         result = run_task(

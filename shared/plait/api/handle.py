@@ -6,7 +6,7 @@ import logging
 import math
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -24,6 +24,7 @@ from plait.api.schemas import (
     Neighbor,
     Page,
     PredictRequest,
+    ResumeRequest,
     Vector,
 )
 from plait.errors import InputError
@@ -153,10 +154,26 @@ class JobHandle:
     def download(self, name: str, path: str | Path) -> Path:
         """Save an artifact as `path`, or in it if it is a folder. No partial file is left."""
         target = Path(path) / Path(name).name if Path(path).is_dir() else Path(path)
+        return self._save(f"artifacts/{quote(name, safe='')}", target)
+
+    def checkpoint(self, folder: str | Path) -> list[Path]:
+        """Save the model of the last checkpoint, with the job's other artifacts so far.
+
+        The job must train a model in rounds, as `finetune` does. It may be running.
+        """
+        if (name := self.status().checkpoint_model) is None:
+            raise InputError(
+                f"job {self.id} has no checkpoint of a model that is trained in rounds"
+            )
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        others = [self.download(a.name, folder) for a in self.artifacts() if a.name != name]
+        return [*others, self._save("checkpoint", Path(folder) / Path(name).name)]
+
+    def _save(self, route: str, target: Path) -> Path:
         partial = target.with_name(f".{uuid.uuid4().hex}.partial")
         try:
             with partial.open("wb") as file:
-                self._connection.download(f"{self._route}/artifacts/{quote(name, safe='')}", file)
+                self._connection.download(f"{self._route}/{route}", file)
             return partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
@@ -187,11 +204,25 @@ class JobHandle:
         """End the job. One that has ended already stays as it is."""
         return Job.model_validate_json(self._connection.call("POST", f"{self._route}/cancel"))
 
-    def resume(self) -> "JobHandle":
-        """A new job that goes on from this failed or cancelled job's last checkpoint."""
-        answer = self._connection.call(
-            "POST", f"{self._route}/resume", headers={"Idempotency-Key": uuid.uuid4().hex}
-        )
+    def resume(
+        self,
+        params: Mapping[str, Any] | None = None,
+        *,
+        add: Sequence[Mapping[str, Any]] = (),
+        drop: Sequence[str] = (),
+    ) -> "JobHandle":
+        """A new job that goes on from this failed or cancelled job's last checkpoint.
+
+        A job that trains a model in rounds may have succeeded. It takes new values for `params`,
+        the parts of sites to `add`, and the names of sites to `drop`.
+
+            longer = job.resume({"rounds": 50}, drop=["leeds"])
+        """
+        given = {"params": params, "add": add, "drop": drop}
+        given = {name: value for name, value in given.items() if value}
+        changes = validate(ResumeRequest, given) if given else None
+        key = {"Idempotency-Key": uuid.uuid4().hex}
+        answer = self._connection.call("POST", f"{self._route}/resume", changes, headers=key)
         return JobHandle(self._connection, Job.model_validate_json(answer).id)
 
     def delete(self) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from plait.spec.job import Name
+from plait.spec.job import MAX_TASKS, Name, PartSpec
 from plait.spec.strict import FailFastModel, StrictModel
 
 State = Literal["queued", "running", "recovering", "succeeded", "failed", "cancelled"]
@@ -99,6 +99,8 @@ class Job(Document):
     resumed_from: str | None
     spec: dict[str, Any]
     sums: SumsUsed | None = None
+    checkpoint_model: str | None = None
+    """The name of the model's file, if the checkpoint holds a model that is trained in rounds."""
 
     @property
     def ended(self) -> bool:
@@ -166,6 +168,28 @@ class ManifestTask(Document):
     environment: dict[str, str]
 
 
+class ResumeRequest(StrictModel):
+    """What a resume changes in a job that trains a model in rounds."""
+
+    params: dict[str, Any] = Field(default_factory=dict, description="Params with new values.")
+    add: list[PartSpec] = Field(
+        default_factory=list, max_length=MAX_TASKS, description="The parts of sites that join."
+    )
+    drop: list[Name] = Field(
+        default_factory=list, max_length=MAX_TASKS, description="The sites that leave."
+    )
+
+
+class Change(Document):
+    """What the resume that made `job` changed, after `step` rounds."""
+
+    job: str
+    step: int
+    params: dict[str, Any]
+    added: list[str]
+    dropped: list[str]
+
+
 class Manifest(Document):
     """What it takes to repeat a job, and to tell whether the repeat gave the same result."""
 
@@ -180,6 +204,7 @@ class Manifest(Document):
     result_sha256: str | None
     artifacts: list[Artifact]
     sums: SumsUsed | None = None
+    changes: list[Change] = Field(default_factory=list)
 
 
 class Dataset(Document):

@@ -10,7 +10,9 @@ from plait.federation.pooling.levels import count_levels, level_name, lookalike_
 from plait.federation.pooling.moments import Moments
 from plait.federation.pooling.people import People
 from plait.federation.table import FederatedTable
+from plait.readers.folder import File
 from plait.readers.limits import MAX_COLUMNS, MAX_LEVELS
+from plait.readers.records import Records
 from plait.spec.maps import FederationMap
 
 __all__ = [
@@ -25,9 +27,11 @@ __all__ = [
     "FederatedMatrix",
     "FederatedTable",
     "FederationMap",
+    "File",
     "Histogram",
     "Moments",
     "People",
+    "Records",
     "Subgroup",
     "bind",
     "count_levels",

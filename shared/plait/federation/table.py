@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from copy import copy
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ from plait.federation.harmonise.columns import DerivedColumns
 from plait.federation.harmonise.comparison import compare_sites
 from plait.federation.harmonise.frames import presence, read_frame
 from plait.federation.harmonise.leverage import singling_out
+from plait.federation.items import as_folder, site_files, written_records
 from plait.federation.pooling.gate import Gate
 from plait.federation.pooling.histograms import Histogram, histograms
 from plait.federation.pooling.people import People, draw_by_id
@@ -47,6 +49,8 @@ from plait.formula.terms import Formula, Variable
 from plait.policy import Policy
 from plait.readers import Source
 from plait.readers.edges import Edges, read_edges
+from plait.readers.folder import CONTENT, File
+from plait.readers.records import Records
 from plait.spec.harmonising import Harmonising
 from plait.spec.maps import FederationMap
 from plait.spec.part import Axis
@@ -79,6 +83,7 @@ class FederatedTable:
         self._conditions: tuple[Expression, ...] = ()
         self._mask: Mask | None = None
         self._was_mask_pooled = False
+        self._matching: Mask | None = None
 
     @property
     def names(self) -> list[str]:
@@ -136,6 +141,43 @@ class FederatedTable:
             narrowed._mask = None
         return narrowed
 
+    def matching(self, *patterns: str) -> "FederatedTable":
+        """With `format: files`, the rows whose paths end as some pattern does, such as "*.png"."""
+        self.policy.check_files(self.site, self._source.file_names())
+        narrowed, matches = copy(self), as_folder(self._source).matches(patterns)
+        narrowed._matching = matches if self._matching is None else matches & self._matching
+        narrowed._mask = None
+        return narrowed
+
+    def files(self, pattern: str | None = None) -> list[File]:
+        """This part's files that are in use and match `pattern`, by path. None is read yet.
+
+        images = [PIL.Image.open(file.open()) for file in task.data.files("*.png")]
+        """
+        folder = as_folder(self._source)
+        self.policy.check_columns(self.site, [CONTENT])
+        return folder.hand_out((self if pattern is None else self.matching(pattern)).mask())
+
+    def records(self, names: Sequence[str] | None = None) -> Records:
+        """This part's rows in use as dicts, of some columns or of all that the policy allows.
+
+        JSON Lines are given as they were written, and need not fit in memory.
+        """
+        kept = self.mask()
+        written = written_records(self.columns, self.policy, self.site, names)
+        if self.gate.any(written is None) or written is None:  # A frame is collective.
+            rows = self.frame(self.names if names is None else names).iter_rows(named=True)
+            return Records(rows, kept, self.columns.place)
+        return Records(compress(written, kept), kept, self.columns.place)
+
+    def site_files(self, folder: str, names: Sequence[str]) -> list[File]:
+        """The files that match `names` in another of the site's folders, such as a model's.
+
+        They are no rows, but the policy's `files` and the audit log cover them. The list is empty
+        if there is no such folder. It is not collective.
+        """
+        return site_files(self._source, self.policy, folder, names)
+
     def disclose(self, what: str) -> None:
         """Declare that `what` will send values of single rows. The site's policy may refuse."""
         self.gate.disclose(what)
@@ -156,14 +198,18 @@ class FederatedTable:
         """For each flag, whether some part has set it."""
         return self.gate.any(flags)
 
-    def union(self, columns: Mapping[str, Mapping[Any, int]]) -> dict[str, dict[Any, int]]:
+    def union(
+        self,
+        columns: Mapping[str, Mapping[Any, int]],
+        people: Mapping[str, Mapping[Any, int]] | None = None,
+    ) -> dict[str, dict[Any, int]]:
         """Pool each column's levels, given with their counts here.
 
             wards = task.data.union({"ward": Counter(own_wards)})["ward"]
 
-        The policy may refuse a rare level.
+        The policy may refuse a rare level. Under a `unit`, it judges the counts in `people`.
         """
-        return self.gate.union(columns)
+        return self.gate.union(columns, people)
 
     def maximum(self, x: ArrayLike) -> NDArray[Any]:
         """The element-wise maximum over all parts. The policy must allow values of single rows."""
@@ -401,7 +447,10 @@ class FederatedTable:
             self.mask()
 
     def _selection(self) -> RowSelection:
-        return RowSelection(self.gate, self.columns, self.axis)
+        selection = RowSelection(self.gate, self.columns, self.axis)
+        if self._matching is not None:
+            selection.kept &= self._matching
+        return selection
 
     def _load(
         self, selection: RowSelection, request: MatrixRequest, dates: Sequence[str] = ()

@@ -1,6 +1,7 @@
 """One part's rows, from one file or many, as columns of a given type."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array, hstack, vstack
 
 from plait.errors import DataError
+from plait.readers.formats.jsonl import JsonTable
 from plait.readers.formats.sparse import SparseTable, is_feature
 from plait.readers.formats.table import Batch, Table
 from plait.readers.formats.typed import FrameTable
@@ -127,6 +129,20 @@ class Contents:
         """Each row as one text, in batches, by which to recognise it in another job."""
         for table in self._tables:
             yield from table.row_texts()
+
+    @property
+    def holds_json(self) -> bool:
+        return all(isinstance(t, JsonTable) and not t.constants for t in self._tables)
+
+    def json_objects(self, names: Mapping[str, str] | None) -> Iterator[dict[str, Any]]:
+        """If `holds_json`, each row as it was written, or only some columns under new labels."""
+        for table in self._tables:
+            assert isinstance(table, JsonTable)
+            if names is None:
+                yield from table.objects()
+            else:
+                for values in table.values(self._names_in_file(table, list(names.values()))):
+                    yield dict(zip(names, values, strict=True))
 
     def place(self, row: int) -> str:
         """The site, file and line of a row."""

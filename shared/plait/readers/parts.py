@@ -14,5 +14,7 @@ def source_of_part(
 ) -> Source:
     """The source that a worker reads for a part, given its site's settings."""
     if part.source is None:
-        return FileSource(data_folder, part)
-    return DatabaseSource(queries or {}, part, axis)
+        return FileSource.of(data_folder, part)
+    source = DatabaseSource(queries or {}, part, axis)
+    source.folder = data_folder
+    return source

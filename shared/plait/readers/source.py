@@ -34,6 +34,8 @@ class Source(ABC):
     """One part's data, not yet read. `where` is the start of a message about it."""
 
     is_edge_list = False
+    folder: Path | None = None
+    """The site's data folder."""
 
     def __init__(self, site: str, path: str) -> None:
         self.site, self.path, self.where = site, path, locate(site, path)
@@ -68,6 +70,14 @@ class Source(ABC):
 
 class FileSource(Source):
     """A part in a site's data folder. Nothing outside that folder is read."""
+
+    folder: Path
+
+    @staticmethod
+    def of(folder: Path, part: Part) -> "FileSource":
+        from plait.readers.folder import FolderSource  # It builds on this class.
+
+        return (FolderSource if part.read.format == "files" else FileSource)(folder, part)
 
     def __init__(self, folder: Path, part: Part) -> None:
         super().__init__(part.site, part.location)
@@ -150,7 +160,7 @@ def as_source(
     if not isinstance(rows, str | os.PathLike):
         return MemorySource(rows, site, options)
     path = Path(rows).resolve()
-    return FileSource(path.parent, Part(site=site, path=path.name, read=options))
+    return FileSource.of(path.parent, Part(site=site, path=path.name, read=options))
 
 
 def _is_large_csv(file: DataFile) -> bool:

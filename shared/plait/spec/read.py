@@ -9,7 +9,18 @@ from pydantic import ConfigDict, Field, field_validator
 from plait.spec.strict import StrictModel, suggest
 
 Format = Literal[
-    "csv", "parquet", "npy", "libsvm", "edges", "excel", "stata", "spss", "sas", "sqlite", "jsonl"
+    "csv",
+    "parquet",
+    "npy",
+    "libsvm",
+    "edges",
+    "excel",
+    "stata",
+    "spss",
+    "sas",
+    "sqlite",
+    "jsonl",
+    "files",
 ]
 ColumnType = Literal["number", "boolean", "text", "date"]
 

@@ -1,8 +1,20 @@
 """What a task needs from the place where it runs: a worker, or a unit test."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import IO, Any, Literal, Protocol
+from typing import IO, Any, Literal, NamedTuple, Protocol
+
+RoundFile = Literal["model", "shared", "own"]
+
+
+class RoundCheckpoint(NamedTuple):
+    """Writers for the files that `plait.task.rounds` describes. Only rank 0 stores all three."""
+
+    own: Callable[[IO[bytes]], None]
+    is_secret: bool
+    model: Callable[[IO[bytes]], None]
+    model_name: str
+    shared: Callable[[IO[bytes]], None]
 
 
 class Host(Protocol):
@@ -25,6 +37,18 @@ class Host(Protocol):
 
     def read_checkpoint(self) -> AbstractContextManager[IO[bytes]] | None:
         """This rank's state at the last checkpoint that every rank stored, if there is one."""
+
+    def write_round(self, step: int, files: RoundCheckpoint, *, is_last: bool) -> None:
+        """Store the checkpoint of a shared model. The last one is never skipped."""
+
+    def read_round(self, file: RoundFile) -> AbstractContextManager[IO[bytes]] | None:
+        """A file of the last such checkpoint. A new site, or one that lost its key, has no own."""
+
+    def was_in_checkpoint(self) -> bool:
+        """Whether `read_round` has found an own file, even one that could not be opened."""
+
+    def has_site_key(self) -> bool:
+        """Whether the site has a lasting key, and so does not take the hub's word."""
 
     def read_input(self, name: str, job: str | None) -> AbstractContextManager[IO[bytes]]:
         """An uploaded file, or with `job` an artifact of that job, as a seekable reader."""

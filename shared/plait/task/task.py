@@ -3,7 +3,7 @@
 import itertools
 import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import IO, TYPE_CHECKING, Any
 
@@ -97,17 +97,22 @@ class Task:
 
     def _loop(self, saver: StateSaver, count: int | None) -> Iterator[int]:
         saver.mark_loop_start()
-        start = self._restore(saver)
+
+        def save(step: int) -> None:
+            snapshot = saver.snapshot()
+            with self._host.write_checkpoint(step) as sink:
+                saver.save(sink, step, snapshot)
+
+        yield from self._count(self._restore(saver), count, save)
+
+    def _count(self, start: int, count: int | None, save: Callable[[int], None]) -> Iterator[int]:
         schedule = CheckpointSchedule(self.group, self._checkpoint_seconds, start)
         # No checkpoint follows the last step, so what comes after the loop may use its variables.
         for step in itertools.count(start) if count is None else range(start, count):
             if step == schedule.next_vote:
                 decision = schedule.vote(step, self._host.is_stopping())
                 if decision.checkpoint:
-                    snapshot = saver.snapshot()
-                    with self._host.write_checkpoint(step) as sink:
-                        saver.save(sink, step, snapshot)
-                    del snapshot
+                    save(step)
                     schedule.note_saved()
                 if decision.stop:
                     self.group.meet("a handover")

@@ -47,6 +47,7 @@ class Gate:
         self.is_pooled = self.is_secure = False
         self.people = People()
         self.has_rows_in_use = False
+        self.rows_in_use = 0
         self.check_rows: Callable[[Mask, Mapping[str, Mask]], None] | None = None
         self.check_sites: Callable[[Collection[str]], None] | None = None
         self.may_count: Callable[[Mask], bool] = lambda rows: True
@@ -197,6 +198,7 @@ class Gate:
         Sums are secure only while enough sites have enough rows, since all sites but one can work
         out the last one's term. With None for `value`, only that is settled.
         """
+        self.rows_in_use = rows
         if not self.is_masked:
             self._check_part(rows)
             return [] if value is None else self.reveal(what, value)

@@ -12,7 +12,7 @@ from plait.errors import DataError
 from plait.readers.formats import signatures
 from plait.readers.formats.delimited import DelimitedTable
 from plait.readers.formats.excel import open_excel
-from plait.readers.formats.jsonl import looks_like_json, read_jsonl
+from plait.readers.formats.jsonl import JsonTable, looks_like_json
 from plait.readers.formats.labelled import LabelledTable
 from plait.readers.formats.sparse import SparseTable, looks_like_libsvm, read_libsvm
 from plait.readers.formats.sqlite import open_sqlite
@@ -47,7 +47,7 @@ def _open_text(path: Path, options: ReadOptions, where: str) -> Table:
     )
     table: Table
     if options.format == "jsonl" or (not options.format and looks_like_json(head)):
-        table = read_jsonl((block for _, block in text.blocks()), options, where)
+        table = JsonTable(text, options, where)
     elif options.format == "libsvm" or (not is_described and looks_like_libsvm(head)):
         table = read_libsvm(text.read(), where)
     else:
@@ -69,6 +69,7 @@ FORMATS: dict[Format, FileFormat] = {
     "jsonl": TEXT,
     "libsvm": TEXT,
     "edges": TEXT,
+    "files": TEXT,
 }
 
 
