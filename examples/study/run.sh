@@ -6,7 +6,8 @@ here=$(dirname "$0") out=${1:-build/study}
 
 sites=()
 for site in north south east west; do sites+=(--site "$site=$here/$site"); done
-exec 3< <(exec plait up --port 0 --policy guarded --log-level error "${sites[@]}")
+exec 3< <(exec plait up --port 0 --policy guarded --log-level error "${sites[@]}" \
+  2> >(grep -v "^Plait is up" >&2))
 cluster=$!
 trap 'kill $cluster 2> /dev/null && wait $cluster' EXIT
 # Once it is up, the cluster prints a line that exports its address and its token.

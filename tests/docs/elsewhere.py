@@ -12,7 +12,8 @@ _QUOTED = "tests/examples/test_ridge_package.py finds it in examples/ridge, and 
 ELSEWHERE = {
     "docs/operating.md": {"location /plait/": "tests/plait_coordinator/test_prefix.py serves it"},
     "README.md": {
-        "make demo": "tests/deploy/test_install.py runs it; its output is held against the study's",
+        "make demo": "tests/deploy/test_install.py runs it; test_pages.py checks its output",
+        "make study": "tests/examples/test_study.py runs its script",
         "docker compose up": _COMPOSE,
         'auth="Authorization': "tests/deploy/test_compose.py runs it",
     },

@@ -10,8 +10,8 @@ from plait.transport.server import free_port
 from tests.docs.elsewhere import to_follow
 from tests.docs.pages import PAGES
 from tests.docs.reader import Reader
-from tests.support.command import assert_is_the_pooled_fit
 from tests.support.servers import Certificates, tls_redis
+from tests.support.survival import assert_is_the_studys_fit
 
 pytestmark = [pytest.mark.slow, pytest.mark.smoke]
 
@@ -51,8 +51,8 @@ def test_the_study_gives_the_pooled_fit(reader):
 
     reader.follow(to_follow("docs/study.md"))
 
-    model = json.loads((reader.clone / "study/results/model.json").read_text())
-    assert_is_the_pooled_fit(model["result"])
+    model = json.loads((reader.clone / "study/results/cox/model.json").read_text())
+    assert_is_the_studys_fit(model["result"])
 
 
 def test_strict_sites_approve_one_job_and_refuse_another(reader):

@@ -3,11 +3,14 @@
 import re
 
 import pytest
+import yaml
 
 from plait.task import load_algorithms
+from plait_cli.results import render
 from tests.docs.elsewhere import ELSEWHERE, to_follow
 from tests.docs.pages import PAGES, blocks_of, headings_in, is_as_shown, text_of, without_blocks
-from tests.support.command import ROOT
+from tests.support.command import PENGUINS, ROOT
+from tests.support.patients import runner
 
 
 def never_run(blocks):
@@ -64,10 +67,21 @@ def test_the_readme_leads_to_every_page():
     assert [page for page in PAGES if ROOT.resolve() / page not in linked] == ["README.md"]
 
 
-def test_the_readmes_demo_prints_what_the_studys_regression_does():
+def test_the_readme_shows_what_the_demo_prints(redis_url):
     [demo] = [block for block in blocks_of("README.md") if block.text.startswith("make demo")]
-    [fit] = [block for block in blocks_of("docs/study.md") if "run mass.yaml" in block.text]
-    assert is_as_shown(fit.shown, demo.shown)
+    job = yaml.safe_load((PENGUINS / "job.yaml").read_text())
+    parts = job["dataset"]["parts"]
+    files, sites = [PENGUINS / part["path"] for part in parts], [part["site"] for part in parts]
+    fit = runner(redis_url)(job["algorithm"], job["params"], files, sites=sites)
+    assert is_as_shown(render(job["algorithm"], fit), demo.shown)
+
+
+@pytest.mark.parametrize("name", ["patients.yaml", "table1.yaml", "curves.yaml", "cox.yaml"])
+def test_the_studys_page_has_the_examples_files(name):
+    [block] = [block for block in blocks_of("docs/study.md") if block.file == name]
+    assert yaml.safe_load(block.text) == yaml.safe_load(
+        (ROOT / "examples/study" / name).read_text()
+    )
 
 
 def test_each_algorithm_has_a_page_that_names_all_its_params():
