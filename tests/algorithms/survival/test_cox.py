@@ -144,6 +144,8 @@ def test_by_site_gives_each_sites_fit_and_a_summary(run):
     assert column(fit["random_effects"], "term") == ["age", "sex=m"]
 
 
+@pytest.mark.slow
+@pytest.mark.smoke
 @pytest.mark.parametrize(("formula", "policy"), [(BY_CENTRE["formula"], GUARDED), (ONE, OPEN)])
 def test_a_failure_in_any_fit_changes_no_byte(run, formula, policy):
     params = {"formula": formula, "tests": "lr", "where": "sex == 'f'"}
