@@ -30,7 +30,7 @@ def pooled_study():
         STUDY / "south/export.csv", sep=";", decimal=",", parse_dates=dates, dayfirst=True
     )
     east, west = (
-        pd.read_excel(STUDY / "east/registry.xlsx"),
+        pd.read_excel(STUDY / "east/registry.xlsx", engine="openpyxl"),
         pd.read_stata(STUDY / "west/cohort.dta"),
     )
     parts = [part.set_axis(north.columns, axis=1) for part in (north, south, east, west)]
