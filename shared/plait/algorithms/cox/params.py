@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
-from plait.fields import ColumnOrExpression, Params, Where
+from plait.fields import By, ColumnOrExpression, Params, Where
 from plait.formula import Scanner, parse_formula, read_expression
 
 _HINTS = {
@@ -30,7 +30,7 @@ class CoxParams(Params):
     cluster: str | None = Field(None, description="A column of ids, for clustered errors.")
     where: Where = None
     tests: Literal["lr", "wald"] | None = Field(None, description="How to test each whole term.")
-    by: ColumnOrExpression = Field(None, description="Also fit the model in each of these groups.")
+    by: By = None
     time_transform: Literal["identity", "log"] = Field(
         "identity", description="The function of time in the test of proportional hazards."
     )
