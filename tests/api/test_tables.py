@@ -58,6 +58,8 @@ def test_tables_are_found_by_their_shape():
     assert result_table("mine", result).rows() == [("a", 1.0, None), ("b", 1.5, 2)]
     groups = result_table("mine", result, "groups").rows()
     assert groups == [("a", 5, "x"), ("a", 5, "z"), ("b", None, None)]
+    medians = result_table("mine", {"medians": {"a": 2.5, "b": None}}, "medians")
+    assert medians.rows() == [("a", 2.5), ("b", None)]
     assert result_table("mine", result, "test").to_dicts() == [result["test"]]
     assert result_table("mine", {"n": 3, "w": [1, 2]}).to_dicts() == [{"n": 3}]
     assert result_table("mine", {"r": [{"v": "a"}, {"v": [1]}]})["v"].to_list() == ["a", "[1]"]

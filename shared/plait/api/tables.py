@@ -60,10 +60,12 @@ def _rows(value: Any, key: str = "name") -> Iterator[Row]:
                 yield {f"column_{at}": cell for at, cell in enumerate(item)}
             else:
                 yield from _record(item) if isinstance(item, dict) else [{"value": item}]
-    elif all(isinstance(item, dict | list | None) for item in value.values()):
+    elif _is_nested(value):
         for name, item in value.items():
             rows = _rows(item if isinstance(item, list) else [item or {}])
             yield from ({key: name} | row for row in rows)
+    elif key != "name":
+        yield from ({key: name, "value": item} for name, item in value.items())
     else:
         yield from _record(value)
 
@@ -149,6 +151,11 @@ _LAYOUTS: dict[str, Callable[[Result], Iterator[Row]]] = {
 
 def _is_cell(value: Any) -> bool:
     return not isinstance(value, dict | list)
+
+
+def _is_nested(mapping: Result) -> bool:
+    known = [item for item in mapping.values() if item is not None]
+    return bool(known) and not any(map(_is_cell, known))
 
 
 def _is_records(value: Any) -> bool:

@@ -121,3 +121,10 @@ def test_levels_stay_text_and_groups_are_optional(describe):
 def test_params_that_make_no_table_are_refused(describe, params, cause):
     with pytest.raises(InputError, match=cause):
         describe(**params)
+
+
+def test_repeated_rows_of_a_person_get_a_warning(describe):
+    policy, params = Policy(counts="pooled", unit="id"), {"by": "arm", "columns": ["age"]}
+    assert describe(TABLE.assign(id=TABLE.index), policy, **params)["warnings"] == []
+    [warning] = describe(TABLE.assign(id=TABLE.index % 90), policy, **params)["warnings"]
+    assert "several rows" in warning

@@ -75,6 +75,12 @@ def describe(task: Task, params: DescribeParams) -> dict[str, Any]:
     step = max(min(step, _BATCH_CELLS // (len(description.sizes) + 1)), 1)
     for start in range(0, len(names), step):
         description.add(names[start : start + step])
+    people = description.table.people
+    if params.compare and description.table.any(people.most_rows(1) > 1):
+        task.data.warn(
+            "some people have several rows, and the tests take rows as independent, so their "
+            "p-values are too small; choose one row for each person with `where`"
+        )
     result = description.result()
     if params.compare:
         result["comparisons"] = {name: description.compare(name, name in medians) for name in names}
