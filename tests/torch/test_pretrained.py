@@ -51,8 +51,8 @@ def test_a_text_model_beats_every_site_alone(tmp_path):
         return share_right(model, batch, [note["label"] for note in unseen])
 
     params = {"model": "sentence-transformers/all-MiniLM-L6-v2", "task": "text_classification"}
-    params |= {"lora": True, "rounds": 6, "local_steps": 2, "batch_size": 12}
-    params |= {"strategy": "diloco", "learning_rate": 0.002, "validation": 0}
+    params |= {"lora": True, "rounds": 12, "local_steps": 3, "batch_size": 12}
+    params |= {"learning_rate": 0.002, "validation": 0}
     parts = [folder / f"{site}.jsonl" for site in ("bern", "graz", "leeds")]
     together, alone = accuracies(tmp_path, params, parts, score)
     assert together > max(0.7, max(alone) + 0.05)
@@ -76,9 +76,9 @@ def test_an_image_model_beats_every_site_alone(tmp_path):
         batch = transformers.AutoImageProcessor.from_pretrained(saved)(unseen, return_tensors="pt")
         return share_right(model, batch, np.repeat(list("012345"), 25))
 
-    params = {"model": "facebook/dinov2-small", "task": "image_classification", "image_size": 42}
-    params |= {"lora": {"target_modules": ["11.mlp.fc2"]}, "learning_rate": 0.003}
-    params |= {"strategy": "diloco", "rounds": 8, "local_steps": 2, "validation": 0}
+    params = {"model": "facebook/dinov2-small", "task": "image_classification", "image_size": 56}
+    params |= {"lora": {"target_modules": ["11.mlp.fc2"]}, "learning_rate": 0.001}
+    params |= {"rounds": 10, "local_steps": 4, "validation": 0}
     parts = [tmp_path / f"site{site}" for site in range(3)]
     together, alone = accuracies(tmp_path, params, parts, score, read={"format": "files"})
     assert together > max(0.5, max(alone) + 0.05)
