@@ -39,7 +39,7 @@ def _seconds(nbytes: int, rank: int, size: int, barrier: Callable, add: Callable
 
 
 def _plait(rank: int, size: int, url: str, nbytes: int, route: str) -> list[float]:
-    os.environ["PLAIT_REDUCERS"] = "auto" if route == "reducer" else "off"
+    os.environ["PLAIT_REDUCERS"] = "off" if route == "redis" else "auto"
     with plait.join(url, route, rank=rank, size=size) as group:
         times = _seconds(nbytes, rank, size, group.barrier, lambda x: group.all_reduce(x, out=x))
         assert group.route == route
@@ -64,7 +64,8 @@ def _time_calls(
     rank: int, size: int, sites: list[links.Host], url: str, store: str, nbytes: int
 ) -> dict[str, list[float]]:
     with sites[rank].entered():
-        times = {"plait": _plait(rank, size, url, nbytes, "reducer")}
+        route = "reducer" if len(set(sites)) == size else "chain of hosts"
+        times = {"plait": _plait(rank, size, url, nbytes, route)}
         if nbytes < MIB:
             times[_WITHOUT] = _plait(rank, size, url, nbytes, "redis")
         elif find_spec("torch"):
@@ -72,7 +73,7 @@ def _time_calls(
     return times
 
 
-def _medians(size: int, megabits: int, nbytes: int) -> dict[str, float]:
+def _medians(size: int, megabits: int, nbytes: int, ranks_each: int = 1) -> dict[str, float]:
     speeds = {"hub": _HUB_MEGABITS} | dict.fromkeys(map(str, range(size)), megabits)
     with links.hosts(speeds) as made, tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         hub, *sites = made.values()
@@ -80,7 +81,8 @@ def _medians(size: int, megabits: int, nbytes: int) -> dict[str, float]:
         server = stack.enter_context(LocalRedis(f"bind 127.0.0.1 {hub.address}"))
         stack.enter_context(routes.reducer(server.url))
         url = server.url.replace("127.0.0.1", hub.address)
-        ranks = on_ranks(size, _time_calls, sites, url, f"{folder}/store", nbytes)
+        places = [site for site in sites for _ in range(ranks_each)]
+        ranks = on_ranks(len(places), _time_calls, places, url, f"{folder}/store", nbytes)
     return {
         name: float(np.median(np.max([times[name] for times in ranks], axis=0)))
         for name in ranks[0]
@@ -97,3 +99,6 @@ def figures() -> Iterator[Figure]:
     median = _medians(8, 20, 16 * KIB)
     ours, theirs = (1e3 * median[name] for name in ("plait", _WITHOUT))
     yield Figure("reducer, 8 sites, 16 KiB, 20 Mbit/s", ours, "ms", _WITHOUT, theirs, at_most=1)
+    median = _medians(2, 100, 8 * MIB, ranks_each=3)
+    name = "chain of 2 hosts with 3 ranks each, 8 MiB, 100 Mbit/s"
+    yield Figure(name, median["plait"], "s", "Gloo", median.get("Gloo"))

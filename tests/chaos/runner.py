@@ -32,7 +32,7 @@ class Trial:
     problem: str | None
 
     def __str__(self):
-        what = f"{self.number:3d}  {self.job:18}{self.fault.replace('_', ' '):35}"
+        what = f"{self.number:3d}  {self.job:26}{self.fault.replace('_', ' '):35}"
         return f"{what}attempts: {self.attempts}  {self.problem or 'same bytes'}"
 
 

@@ -57,7 +57,7 @@ def test_every_collective_of_one_hosts_ranks_leaves_redis_out(redis_url):
 
 def test_a_post_may_be_longer_than_a_slot(redis_url, monkeypatch):
     monkeypatch.setattr(segment, "_MAX_SLOT_BYTES", 1024)
-    words = ["a", "b" * 950, "c" * 5000]
+    words = ["a", "b" * 5000, "c" * 20_000]
 
     def body(group):
         return group.all_gather(words[group.rank]), group.all_reduce(np.arange(999)).tolist()

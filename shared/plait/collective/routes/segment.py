@@ -29,8 +29,10 @@ from plait.errors import UsageError
 
 FOLDER = "/dev/shm"
 MAX_RANKS = 64
+HEAD_BYTES = 4096
+"""A slot is this much longer than a power of two, to hold an all-reduce's post beside its terms."""
 _MAX_SLOT_BYTES, _MAX_SET_BYTES = 1 << 20, 8 << 20
-_TICK_SECONDS, _HANDOVER_SECONDS = 0.1, 5.0
+_SPIN_SECONDS, _TICK_SECONDS, _HANDOVER_SECONDS = 0.001, 0.1, 5.0
 _CREDENTIALS = struct.Struct("iII")
 
 
@@ -45,7 +47,7 @@ def host_id(*labels: object) -> bytes | None:
 
 
 def slot_bytes(size: int) -> int:
-    return min(_MAX_SLOT_BYTES, _MAX_SET_BYTES >> (size - 1).bit_length())
+    return HEAD_BYTES + min(_MAX_SLOT_BYTES, _MAX_SET_BYTES >> (size - 1).bit_length())
 
 
 def _segment_bytes(size: int) -> int:
@@ -147,6 +149,10 @@ class Segment:
             self.own, self.slots = self._sets[turn][self._rank], self._sets[1 - turn]
 
     def _wait(self) -> None:
+        # The others are usually about to come, and waking a sleeper takes longer than that.
+        deadline = monotonic() + _SPIN_SECONDS
+        while not self._poll.poll(0) and monotonic() < deadline:
+            os.sched_yield()
         silent, was_late = 0.0, None
         while not self._poll.poll(1000 * _TICK_SECONDS):
             late = [rank for rank, swaps in enumerate(self._swaps_by_rank) if swaps < self._swaps]

@@ -15,7 +15,7 @@ import numpy as np
 from plait.collective.channels import Channels
 from plait.collective.reduction import Array, Reduction
 from plait.collective.routes.route import Head
-from plait.collective.routes.segment import Segment
+from plait.collective.routes.segment import HEAD_BYTES, Segment
 from plait.transport.frames import Frame
 from plait.transport.keys import Stream
 from plait.transport.resp import Buffer
@@ -33,7 +33,8 @@ class SharedMemoryRoute:
         self._segment, self._channels = segment, channels
         self._rank, self._size = channels.membership.rank, channels.membership.size
         self._others = channels.membership.others
-        self._part = segment.slot_bytes // self._size // _CACHE_LINE_BYTES * _CACHE_LINE_BYTES
+        part = (segment.slot_bytes - HEAD_BYTES) // self._size
+        self._part = part - part % _CACHE_LINE_BYTES
         self._packer = msgpack.Packer()
 
     def post(self, head: Head, data: Buffer) -> list[Frame]:
@@ -83,9 +84,21 @@ class SharedMemoryRoute:
     def post_and_reduce(
         self, head: Head, reduction: Reduction, x: Array, out: Array
     ) -> list[Frame]:
-        return self.post(head, b"")
+        steps = self._steps(reduction, x, out)
+        next(steps)
+        posts, as_read = self.post(head, b""), msgpack.unpackb(self._packer.pack(head))
+        if any(posts[other].head != as_read for other in self._others):
+            return posts
+        for _ in steps:
+            self._segment.swap()
+        return []
 
     def reduce(self, call: int, reduction: Reduction, x: Array, out: Array) -> None:
+        for _ in self._steps(reduction, x, out):
+            self._segment.swap()
+
+    def _steps(self, reduction: Reduction, x: Array, out: Array) -> Iterator[None]:
+        """It yields for each swap. The first step only writes terms."""
         segment, me, size = self._segment, self._rank, self._size
         rounds = -(-len(out) // (self._part // reduction.sent_dtype.itemsize * size))
         length = -(-len(out) // (rounds * size))
@@ -95,7 +108,7 @@ class SharedMemoryRoute:
             return slice(start, start + length)
 
         def part(slot: memoryview, owner: int, dtype: np.dtype[Any], count: int) -> Array:
-            return np.frombuffer(slot, dtype, count, owner * self._part)
+            return np.frombuffer(slot, dtype, count, HEAD_BYTES + owner * self._part)
 
         def write(owner: int, values: Array, dtype: np.dtype[Any]) -> None:
             part(segment.own, owner, dtype, len(values))[:] = values
@@ -110,7 +123,7 @@ class SharedMemoryRoute:
 
         for step in range(rounds + 2):
             if step:
-                segment.swap()
+                yield
             if step >= 2:
                 for owner in self._others:
                     into = out[span(step - 2, owner)]
