@@ -70,6 +70,7 @@ test-smoke: setup setup-torch setup-tools ## Run the slow, PyTorch and server te
 
 test-all: test setup-torch setup-tools ## Run every test
 	$(MAKE) $(SIDE_BY_SIDE) test-slow test-torch test-lowest $(SERVERS) $(ROUTES)
+	PLAIT_TEST_ROUTE=shared-memory .venv-torch/bin/pytest tests/torch/test_collectives.py $(ARGS)
 
 lint: setup setup-torch ## Check style, types and the direction of imports
 	.venv/bin/ruff check

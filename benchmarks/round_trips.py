@@ -21,18 +21,20 @@ from benchmarks.latency import ROWS, write_study
 from benchmarks.processes import on_ranks
 from benchmarks.relay import DelayingRelay
 from plait.transport.server import LocalRedis
+from tests.support import routes
 from tests.support.cluster import Cluster, TunnelUrl
 from tests.support.servers import Certificates
 
 ROUND_TRIP = 0.15
 
 
-def _all_reduce_seconds(rank: int, size: int, url: str) -> float:
+def _all_reduce_seconds(rank: int, size: int, url: str, length: int) -> float:
     with plait.join(url, "far", rank=rank, size=size, shared_memory=False) as group:
         group.barrier()
         began = perf_counter()
         for _ in range(20):
-            group.all_reduce(np.ones(100))
+            group.all_reduce(np.ones(length))
+        assert group.route == "reducer"
         return (perf_counter() - began) / 20
 
 
@@ -49,6 +51,7 @@ def _glm_seconds(cluster: Cluster, url: str, route: str) -> float:
 def _figures(route: str) -> Iterator[Figure]:
     with ExitStack() as stack:
         redis = stack.enter_context(LocalRedis())
+        stack.enter_context(routes.reducer(redis.url))
         far_redis = stack.enter_context(DelayingRelay(redis.port, ROUND_TRIP)).reroute(redis.url)
         tls = Certificates.make(folder := Path(stack.enter_context(TemporaryDirectory())))
         settings = {"tls_cert": tls.cert, "tls_key": tls.key, "ca": tls.ca, "lease": 10}
@@ -59,8 +62,10 @@ def _figures(route: str) -> Iterator[Figure]:
         far_hub = relay.reroute(hub.url)
 
         url = far_redis if route == "direct" else TunnelUrl(hub, url=far_hub)
-        trips = max(on_ranks(4, _all_reduce_seconds, url)) / ROUND_TRIP
-        yield Figure(f"small all-reduce at 150 ms, {route}", trips, "round trips", at_most=1.2)
+        for length in (100, 2000):  # The reducer takes only the longer one.
+            trips = max(on_ranks(4, _all_reduce_seconds, url, length)) / ROUND_TRIP
+            name = f"all-reduce of {length} numbers at 150 ms, {route}"
+            yield Figure(name, trips, "round trips", at_most=1.2)
         trips = _glm_seconds(hub, far_hub, route) / ROUND_TRIP
         yield Figure(f"four-site secure glm at 150 ms, {route}", trips, "round trips", at_most=40)
 

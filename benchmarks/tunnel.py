@@ -34,7 +34,7 @@ def _time_calls(rank: int, size: int, urls: list[str], hosts: list[links.Host]) 
     x, seconds = np.ones(BYTES // 4, np.float32), []
     with (
         hosts[rank].entered() if hosts else nullcontext(),
-        plait.join(urls[rank], "link", rank=rank, size=size) as group,
+        plait.join(urls[rank], "link", rank=rank, size=size, shared_memory=False) as group,
     ):
         for _ in range(1 + CALLS):
             group.barrier()
