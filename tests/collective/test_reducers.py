@@ -120,6 +120,21 @@ def test_a_large_call_shows_which_way_is_worth_trying(server, monkeypatch, is_ne
     assert run_ranks(server.url, 3, body) == [expected] * 3
 
 
+@pytest.mark.slow
+def test_a_far_group_finds_a_reducer_that_started_after_it(server):
+    def body(group):
+        before = group.route
+        if group.rank == 0:
+            server.reducer.start()
+        group.barrier()
+        assert (group.all_reduce(np.ones(140_000)) == 3).all()
+        return [before, add_in_place(group)]
+
+    server.reducer.kill()
+    with DelayingRelay(server.port, round_trip=0.05) as relay:
+        assert run_ranks(relay.reroute(server.url), 3, body) == [["redis", "reducer"]] * 3
+
+
 @pytest.mark.parametrize(
     ("rates", "was_used", "expected"),
     [

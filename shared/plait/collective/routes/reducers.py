@@ -11,7 +11,9 @@ reducers they see. All that steers this route is common knowledge, so the ranks 
 
 import time
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 
+from plait.background import in_background
 from plait.collective.channels import Channels
 from plait.collective.reduction import Array, Reduction
 from plait.collective.routes.route import Head
@@ -57,6 +59,7 @@ class ReducerRoute:
             channels.membership.shards[0].open_ahead(2 if streams.rank else 3)
         self._changes = self._losses = 0
         self._has_lost = False
+        self._seen: Future[list[int]] | None = None
         self._rates: dict[bool, float] = {}
         self._next_review, self._review_interval = 0, 1
 
@@ -81,7 +84,7 @@ class ReducerRoute:
         return self._serves(reduction, length)
 
     def reduce(self, call: int, reduction: Reduction, x: Array, out: Array) -> None:
-        began = time.perf_counter()
+        began = self._begin_call(call, reduction, len(out))
         if self._serves(reduction, len(out)):
             self._finish(self._start(call, reduction, x, out), call, reduction, x, out)
         else:
@@ -91,7 +94,8 @@ class ReducerRoute:
     def post_and_reduce(
         self, head: Head, reduction: Reduction, x: Array, out: Array
     ) -> list[Frame]:
-        streams, call, began = self._streams, head["call"], time.perf_counter()
+        streams, call = self._streams, head["call"]
+        began = self._begin_call(call, reduction, len(out))
         if streams.wrong_guesses or not self._serves(reduction, len(out)):
             posts = streams.post_and_reduce(head, reduction, x, out)
         else:
@@ -134,19 +138,33 @@ class ReducerRoute:
         self._review_interval = min(interval, _MAX_CALLS_BETWEEN_REVIEWS)
         self._next_review = call + self._review_interval
 
-    def _end_call(self, call: int, reduction: Reduction, length: int, began: float) -> None:
-        size = length * reduction.term_dtype.itemsize
-        is_timed = size >= _TIMED_BYTES
+    def _is_review_due(self, call: int, reduction: Reduction, length: int) -> bool:
+        is_timed = length * reduction.term_dtype.itemsize >= _TIMED_BYTES
         is_due = call >= self._next_review and (is_timed or self._has_lost)
-        if not (is_due and self._could_serve(reduction, length)):
+        return is_due and self._could_serve(reduction, length)
+
+    def _find_seats(self) -> list[int]:
+        shard = self._channels.membership.shards[0]
+        return taken_seats(shard.call(lambda client: client.pubsub_numsub(*REDUCER_SEATS)))
+
+    def _begin_call(self, call: int, reduction: Reduction, length: int) -> float:
+        """On a far link it looks for reducers during the call, which saves a round trip."""
+        is_far = self._channels.membership.shards[0].is_far
+        is_due = is_far and self._is_review_due(call, reduction, length)
+        self._seen = in_background(self._find_seats) if is_due else None
+        return time.perf_counter()
+
+    def _end_call(self, call: int, reduction: Reduction, length: int, began: float) -> None:
+        if not self._is_review_due(call, reduction, length):
             return
         self._plan_review(call, 2 * self._review_interval)
-        rate, shard = size / (time.perf_counter() - began), self._channels.membership.shards[0]
-        seats = taken_seats(shard.call(lambda client: client.pubsub_numsub(*REDUCER_SEATS)))
+        size = length * reduction.term_dtype.itemsize
+        rate = size / (time.perf_counter() - began)
+        seats = self._find_seats() if self._seen is None else self._seen.result()
         heads = [head for head, _ in self.post({"call": call, "rate": rate, "seats": seats}, b"")]
         was_used = self._serves(reduction, length)
         self._use(common_seats(head["seats"] for head in heads))
-        if is_timed and self._seats and not self._always:
+        if size >= _TIMED_BYTES and self._seats and not self._always:
             # The rank that came last did not wait for the others, so its rate is the true one.
             self._rates[was_used] = max(head["rate"] for head in heads)
             self._is_wanted = is_quicker(self._rates, was_used)
