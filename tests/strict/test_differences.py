@@ -174,3 +174,17 @@ def test_the_ledger_holds_no_value_and_a_lost_one_stops_every_job(study, used):
         assert "cannot use the file of its ledger" in study.run(name).error.message
     finally:
         moved.rename(ledger)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "params"),
+    [
+        ("mixed", {"formula": "y ~ x + (1 | person)"}),
+        ("mixed", {"formula": "I(y > 0) ~ x + (1 | site)", "family": "binomial"}),
+        ("describe", {"columns": ["x"], "by": "ward", "compare": True, "medians": ["x"]}),
+    ],
+)
+def test_mixed_models_and_first_tables_go_by_the_ledger(study, used, algorithm, params):
+    job = study.run(used[0], algorithm=algorithm, **params)
+    assert (job.error, job.sums) == (None, "secure")
+    assert_refused(study.run(used[0], algorithm=algorithm, where="row != 7", **params))

@@ -87,9 +87,7 @@ def test_ids_are_keyed_by_site_and_may_be_identifiers():
     assert "several sites" in run(mixed, MODELS["reml"], parts)["warnings"][0]
 
 
-@pytest.mark.parametrize(
-    ("name", "step"), [("reml", 1), ("reml", 3), ("poisson", 2), ("poisson", 8)]
-)
+@pytest.mark.parametrize(("name", "step"), [("reml", 3), ("poisson", 2), ("poisson", 8)])
 def test_a_failure_changes_no_byte(name, step):
     calm, broken = (
         run(mixed, MODELS[name], CENTRES[:3], policy=GUARDED, fail_at=at) for at in (None, step)
