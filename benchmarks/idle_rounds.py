@@ -34,12 +34,13 @@ def idle_rounds(task: plait.Task, params: IdleParams) -> dict[str, Any]:
     def train(model: nn.Module, round: int) -> float:
         began = time.monotonic()
         for parameter in model.parameters():
-            parameter.mul_(0.999 - 1e-4 * task.rank)
+            parameter.mul_(0.999 - 1e-5 * task.rank * round)
         model(torch.randn(2, WIDTH))
         spans.append((began, time.monotonic()))
         return 1.0
 
-    train(model, 0)
+    with plait.torch.seeded(task.seed):
+        train(model, 0)
     spans.clear()
     before = int(Path("/proc/self/status").read_text().split("VmRSS:")[1].split()[0]) * 1024
     strategy = plait.torch.Strategy(params.strategy, compress=params.compress)

@@ -62,6 +62,13 @@ def secure_round(workers: int, length: int) -> dict[str, float]:
     return _run("Flower SecAgg+", command) if _is_installed("flwr") else {}
 
 
+def deployed_round(workers: int, length: int) -> float | None:
+    """The seconds of a plain round of FedAvg through a SuperLink, if Flower is installed."""
+    script = str(_FOLDER / "flower_secure_round.py")
+    command = [str(_PYTHON), "-P", script, str(workers), str(length), "plain"]
+    return _run("Flower", command)["seconds"] if _is_installed("flwr") else None
+
+
 def _run(name: str, command: list[str]) -> dict[str, Any]:
     quiet = os.environ | {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
     done = subprocess.run(

@@ -2,7 +2,8 @@
 
 Flower runs SecAgg+ only in an app. So this file is that app, and as a script it starts a SuperLink
 and a SuperNode for each worker on loopback, and runs itself on them. A round of one number comes
-first, to show how much of a round goes into polling and starting processes.
+first, to show how much of a round goes into polling and starting processes. With the argument
+`plain`, it runs plain FedAvg in the same way.
 """
 
 import json
@@ -41,6 +42,7 @@ clientapp = "secure_round:client"
 [tool.flwr.app.config]
 folder = "{folder}"
 workers = {workers}
+secure = {secure}
 """
 _CONNECTION = '[superlink.here]\naddress = "127.0.0.1:{port}"\ninsecure = true\n'
 _PATIENCE_SECONDS = 500
@@ -54,7 +56,13 @@ class _Idle(NumPyClient):
         return [np.load(self._term, mmap_mode="r")[: len(parameters[0])].copy()], 1, {}
 
 
-client = ClientApp(lambda context: _Idle(context).to_client(), mods=[secaggplus_mod])
+def _mask_if_secure(message, context, call_next):
+    if context.run_config["secure"]:
+        return secaggplus_mod(message, context, call_next)
+    return call_next(message, context)
+
+
+client = ClientApp(lambda context: _Idle(context).to_client(), mods=[_mask_if_secure])
 server = ServerApp()
 
 
@@ -70,12 +78,13 @@ def _two_rounds(grid, context) -> None:
     )
     # All weights are 1, and saying so gives Flower its finest quantisation.
     secure_fit = SecAggPlusWorkflow(1.0, workers - 1, max_weight=1)
+    fit = secure_fit if context.run_config["secure"] else DefaultWorkflow().fit_workflow
     times = []
 
     def timed_fit(grid, context) -> None:
         context.client_manager.wait_for(workers)
         began = time.perf_counter()
-        secure_fit(grid, context)
+        fit(grid, context)
         times.append(time.perf_counter() - began)
         models = context.state.array_records
         if len(times) == 1:
@@ -108,11 +117,13 @@ def _is_listening(port: str) -> bool:
         return not probe.connect_ex(("127.0.0.1", int(port)))
 
 
-def _run(stack: ExitStack, workers: int, length: int) -> str:
+def _run(stack: ExitStack, workers: int, length: int, secure: bool) -> str:
     folder, port = Path(stack.enter_context(tempfile.TemporaryDirectory())), _free_port()
     (app := folder / "app").mkdir()
     shutil.copy(__file__, app / "secure_round.py")
-    (app / "pyproject.toml").write_text(_PROJECT.format(folder=folder, workers=workers))
+    (app / "pyproject.toml").write_text(
+        _PROJECT.format(folder=folder, workers=workers, secure=json.dumps(secure))
+    )
     (folder / "config.toml").write_text(_CONNECTION.format(port=port))
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     os.environ |= {"FLWR_HOME": str(folder), "PATH": path}
@@ -138,4 +149,4 @@ def _run(stack: ExitStack, workers: int, length: int) -> str:
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as cleanup:
-        print(_run(cleanup, int(sys.argv[1]), int(sys.argv[2])))
+        print(_run(cleanup, int(sys.argv[1]), int(sys.argv[2]), "plain" not in sys.argv[3:]))
