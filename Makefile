@@ -4,6 +4,7 @@ PYTHON ?= python3
 UV ?= $(or $(shell command -v uv),.venv-uv/bin/uv)
 MICROMAMBA := $(shell command -v micromamba)
 TORCH_VERSION := 2.13
+.venv-lowest-torch/%: TORCH_VERSION := $(shell sed -n 's/^torch = ."torch>=\(.*\)".$$/\1/p' pyproject.toml)
 # Tests spend part of their time waiting for other processes, so three of them keep two cores busy.
 WORKERS ?= 3
 PYTEST := .venv/bin/pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder --ignore tests/torch
@@ -20,7 +21,7 @@ COMPILE := $(UV) pip compile -q --universal --python-version 3.11 --no-header --
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo study test test-slow test-servers test-torch test-smoke test-all lint bench chaos pins
-.PHONY: $(SERVERS) $(ROUTES) test-routes test-lowest setup setup-torch setup-tools
+.PHONY: $(SERVERS) $(ROUTES) test-routes test-lowest test-lowest-torch setup setup-torch setup-tools
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -65,11 +66,16 @@ ON_LOWEST := tests/api tests/readers/test_formats.py tests/readers/test_delimite
 test-lowest: .venv-lowest/.installed ## Run a sample of the tests on the oldest versions that pyproject.toml allows
 	PLAIT_TEST_REDIS=local .venv-lowest/bin/pytest -m "not slow" $(ON_LOWEST) $(ARGS)
 
+ON_LOWEST_TORCH := $(addprefix tests/torch/test_,backend.py collectives.py exports.py point_to_point.py \
+	store.py tensors.py launch.py::test_a_script_ends_with_the_weights_of_one_process)
+test-lowest-torch: .venv-lowest-torch/.dev ## Run a sample of the PyTorch tests on the oldest PyTorch that is allowed
+	.venv-lowest-torch/bin/pytest $(ON_LOWEST_TORCH) -k "not (accelerate or fabric or devices)" $(ARGS)
+
 test-smoke: setup setup-torch setup-tools ## Run the slow, PyTorch and server tests that are marked `smoke`
 	$(MAKE) $(SIDE_BY_SIDE) test-slow test-torch $(SERVERS) ONLY="smoke and not exhaustive"
 
 test-all: test setup-torch setup-tools ## Run every test
-	$(MAKE) $(SIDE_BY_SIDE) test-slow test-torch test-lowest $(SERVERS) $(ROUTES)
+	$(MAKE) $(SIDE_BY_SIDE) test-slow test-torch test-lowest test-lowest-torch $(SERVERS) $(ROUTES)
 	PLAIT_TEST_ROUTE=shared-memory .venv-torch/bin/pytest tests/torch/test_collectives.py $(ARGS)
 
 lint: setup setup-torch ## Check style, types and the direction of imports
@@ -119,19 +125,20 @@ setup-tools: $(TOOLS) ## Make .venv-tools, with Kubernetes and a current Compose
 	@touch $@ .venv/.runtime
 
 # conda-forge's CPU build is a tenth of the size of PyPI's, which brings CUDA along.
-.venv-torch/bin/torchrun: | $(UV)
+.venv-torch/bin/torchrun .venv-lowest-torch/bin/torchrun: %/bin/torchrun: | $(UV)
 ifneq ($(MICROMAMBA),)
-	micromamba create -q -y --no-pyc -p $(CURDIR)/.venv-torch -c conda-forge \
+	micromamba create -q -y --no-pyc -p $(CURDIR)/$* -c conda-forge \
 		python=3.11 pytorch-cpu=$(TORCH_VERSION)
 else
-	$(UV) venv -q --allow-existing --python '>=3.11' .venv-torch
-	$(INSTALL) --python .venv-torch/bin/python 'torch==$(TORCH_VERSION).*'
+	$(UV) venv -q --allow-existing --python '>=3.11' $*
+	$(INSTALL) --python $*/bin/python 'torch==$(TORCH_VERSION).*'
 endif
 
 # torch.txt pins all that the frameworks need but PyTorch, so `--no-deps` keeps the build from above.
-.venv-torch/.dev: pyproject.toml requirements/dev.txt requirements/torch.txt | .venv-torch/bin/torchrun $(UV)
-	$(INSTALL) --python .venv-torch/bin/python -r requirements/dev.txt -e .
-	$(INSTALL) --python .venv-torch/bin/python --no-deps -r requirements/torch.txt
+.venv-torch/.dev .venv-lowest-torch/.dev: %/.dev: pyproject.toml requirements/dev.txt requirements/torch.txt \
+		| %/bin/torchrun $(UV)
+	$(INSTALL) --python $*/bin/python -r requirements/dev.txt -e .
+	$(INSTALL) --python $*/bin/python --no-deps -r requirements/torch.txt
 	@touch $@
 
 # The test tools are installed second, at their newest, and may not raise Plait's versions.

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import plait
-from plait_cli.commands import cluster, datasets, doctor, jobs, predict, run, services, site
+from plait_cli.commands import cluster, datasets, doctor, jobs, launch, predict, run, services, site
 
 # Plain help is several times quicker to show than Rich's, and plain tracebacks print no secrets.
 app = typer.Typer(
@@ -60,6 +60,7 @@ for _command in (
     doctor.doctor,
 ):
     app.command()(_command)
+app.command(context_settings=launch.SETTINGS)(launch.launch)
 app.add_typer(datasets.app, name="datasets")
 app.add_typer(cluster.sites_app, name="sites")
 app.add_typer(cluster.tokens_app, name="tokens")

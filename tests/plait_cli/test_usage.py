@@ -54,6 +54,8 @@ def test_help_loads_no_heavy_library():
         (["coordinator", "--state", "state"], "--redis-url"),
         (["coordinator", "--state", "s", "--redis-url", "x", "--tls-key", JOB], "both or neither"),
         (["worker", "--site", "a", "--data", ".", "--token", "t", "--slots", "0"], "--slots"),
+        (["launch", "--redis-url", "x", "--rank", "2", "--size", "2", JOB], "from 0 to 1"),
+        (["launch", "--redis-url", "x", "--rank", "0", "--size", "2", "python", JOB], "not a file"),
         (["wroker"], "worker"),
     ],
 )

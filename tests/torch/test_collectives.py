@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
-from plait.errors import GroupTimeoutError, InputError, MismatchError, UsageError
+from plait.errors import GroupTimeoutError, InputError, MismatchError
 from tests.support.torch_ranks import run_ranks
 
 pytestmark = pytest.mark.torch
@@ -17,6 +17,9 @@ pytestmark = pytest.mark.torch
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.uint8, torch.int8, torch.int32, torch.int64]
 DTYPES = [*FLOATS, *INTEGERS, torch.bool, torch.complex64]
+# Older versions of torch have other names for these.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def of(rank, dtype=torch.float32, shape=(2, 3)):
@@ -48,7 +51,7 @@ def reduces_every_dtype_by_every_op(rank):
         for dtype in dtypes:
             dist.all_reduce(x := of(rank, dtype), op)
             same(x, functools.reduce(fold, everyone(dtype)))
-    for dtype in FLOATS:
+    for dtype in [*FLOATS, *INTEGERS]:
         dist.all_reduce(x := of(rank, dtype), ReduceOp.AVG)
         same(x, torch.stack(everyone()).double().mean(0).to(dtype))
 
@@ -93,7 +96,7 @@ def moves_every_dtype(rank):
         same(x, of(size - 1, dtype))
         dist.all_gather(blanks, of(rank, dtype))
         same(blanks, everyone(dtype))
-        dist.all_gather_single(x := torch.cat(blanks).zero_(), of(rank, dtype))
+        all_gather_single(x := torch.cat(blanks).zero_(), of(rank, dtype))
         same(x, torch.cat(everyone(dtype)))
         dist.scatter(x := of(9, dtype), everyone(dtype) if rank == 1 else None, 1)
         same(x, of(rank, dtype))
@@ -114,7 +117,7 @@ def reduces_and_scatters(rank):
     own = of(rank, torch.float32, (size, 4))
     dist.reduce_scatter(x := torch.empty(4), list(own))
     same(x, total[rank])
-    dist.reduce_scatter_single(x := torch.empty(1, 4), own)
+    reduce_scatter_single(x := torch.empty(1, 4), own)
     same(x[0], total[rank])
     same(own, of(rank, torch.float32, (size, 4)))
 
@@ -180,15 +183,12 @@ def names_both_sides_of_a_mismatch_and_goes_on(rank):
 
 
 def refuses_what_it_cannot_do(rank):
-    with pytest.raises(InputError, match=r"AVG does not apply to torch\.int32"):
-        dist.all_reduce(of(rank, torch.int32), ReduceOp.AVG)
+    with pytest.raises(InputError, match=r"AVG does not apply to torch\.bool"):
+        dist.all_reduce(of(rank, torch.bool), ReduceOp.AVG)
     with pytest.raises(InputError, match="ranks need as many tensors, not 1"):
         dist.all_gather([of(0)], of(rank))
     with pytest.raises(InputError, match="cannot share 7 elements"):
-        dist.all_gather_single(torch.zeros(7), of(rank))
-    for call in [dist.send, dist.recv]:
-        with pytest.raises(UsageError, match="collectives only"):
-            call(of(rank), 0 if rank else 1)
+        all_gather_single(torch.zeros(7), of(rank))
 
 
 def listens_on_no_port(rank):

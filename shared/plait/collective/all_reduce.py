@@ -4,6 +4,7 @@ A small array goes with the handshake, and every rank reduces it. A larger one g
 """
 
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,13 @@ def check_out(out: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         raise InputError(f"out is {out.dtype} {out.shape}, but the result is {dtype} {shape}")
 
 
+def _from_tensor(x: Any) -> Any:
+    """A torch tensor in a form that NumPy takes. NumPy has no bfloat16, so that is widened."""
+    if (torch := sys.modules.get("torch")) is None or not isinstance(x, torch.Tensor):
+        return x
+    return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
+
+
 def prepare(x: ArrayLike | None, op: str, out: Array | None, wire: str | None) -> Array | None:
     """Check the arguments, and return `x` as contiguous memory in this machine's byte order."""
     if op not in UFUNCS:
@@ -36,7 +44,7 @@ def prepare(x: ArrayLike | None, op: str, out: Array | None, wire: str | None) -
     if isinstance(x, np.ndarray) and hasattr(x, "mask"):
         raise InputError("all_reduce would ignore a masked array's mask; fill it first")
     try:
-        array = np.asarray(x)
+        array = np.asarray(x if type(x) is np.ndarray else _from_tensor(x))
     except ValueError as error:
         raise InputError(f"all_reduce needs an array: {error}") from None
     kinds = "iuf" if op == "sum" else "iufb"

@@ -1,21 +1,26 @@
 """Wraps a group as a torch process group. The methods' names and arguments are torch's."""
 
-from collections import deque
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import _register_process_group, _unregister_process_group
+from torch.distributed.distributed_c10d import _world
 
 from plait.collective import Group
 from plait.errors import InputError, UsageError
 from plait.torch import operations
+from plait.torch.point_to_point import PointToPoint
 from plait.torch.work import Work, WorkQueue
 
 NAME = "plait"
 _MAX_KEPT_WORKS = 1024
+_DROPS_WORKS = torch.__version__ < "2.13"
 
 Tensors = list[Tensor]
 
@@ -41,12 +46,23 @@ class ProcessGroup(dist.ProcessGroup):
         super().__init__(group.rank, group.size)  # type: ignore[call-arg]
         self.group = group
         self.queue = WorkQueue(group)
+        self._messages = PointToPoint(group)
         self._on_close = on_close
-        self._kept: deque[Work] = deque(maxlen=_MAX_KEPT_WORKS)
+        self._kept: list[Work] = []
+        self._kept_lock = threading.Lock()
         self._name = self._description = group.name
 
     def _start(self, result: Any, inputs: Tensors, call: Callable[..., None], *rest: Any) -> Work:
-        return self.queue.submit(lambda: call(self.group, *rest), inputs, result)
+        return self._start_each(result, inputs, call, [rest])
+
+    def _start_each(
+        self, result: Any, inputs: Tensors, call: Callable[..., object], each: Sequence[Any]
+    ) -> Work:
+        """One `Work` for a call on each of several lists of arguments."""
+        work = self.queue.submit(lambda: [call(self.group, *rest) for rest in each], inputs, result)
+        if _DROPS_WORKS:
+            self._keep_alive(work)
+        return work
 
     def _one_per_rank(self, tensors: Sequence[Tensor]) -> Tensors:
         if len(tensors) != self.group.size:
@@ -67,25 +83,20 @@ class ProcessGroup(dist.ProcessGroup):
     def allreduce(self, tensors: Tensor | Tensors, opts: Any = None) -> Work:  # type: ignore[override]
         each = [tensors] if isinstance(tensors, Tensor) else list(tensors)
         op = _reduction(opts, each)
-
-        def reduce_each(group: Group) -> None:
-            for tensor in each:
-                operations.all_reduce(group, tensor, op)
-
-        work = self._start(each, each, reduce_each)
+        work = self._start_each(each, each, operations.all_reduce, [(one, op) for one in each])
         if len(each) == 1 and each[0].shape == (1,) and not each[0].requires_grad:
             self._keep_alive(work)
         return work
 
     def _keep_alive(self, work: Work) -> None:
-        """Hold a reference to an all-reduce of one number, until it has been waited for.
+        """Hold a reference to a `Work` that torch's C++ side may drop, until it has been awaited.
 
-        Under `join`, DDP counts the active ranks with one, hands it to C++ and drops the Python
-        object. Without that object, the wait in the backward pass would never return.
+        Without the Python object, a wait from C++ would never return. Under `join`, DDP drops the
+        all-reduce of one number that counts the active ranks. Older versions of torch drop any.
         """
-        while self._kept and self._kept[-1].was_awaited:
-            self._kept.pop()
-        self._kept.append(work)
+        with self._kept_lock:
+            pending = [kept for kept in self._kept if not kept.was_awaited]
+            self._kept = [*pending[-_MAX_KEPT_WORKS:], work]
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         return self.allreduce(tensors, opts)
@@ -102,7 +113,14 @@ class ProcessGroup(dist.ProcessGroup):
         return self._start(targets, tensors, operations.all_gather, targets, *tensors)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
-        return self._start([output], [tensor], operations.all_gather, self._split(output), tensor)
+        return self.all_gather_single_coalesced([output], [tensor])
+
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, tensors: Tensors, opts: Any = None
+    ) -> Work:
+        """DTensor and the functional collectives gather with this."""
+        each = list(zip(map(self._split, outputs), tensors, strict=True))
+        return self._start_each(outputs, tensors, operations.all_gather, each)
 
     def gather(self, outputs: list[Tensors], tensors: Tensors, opts: Any = None) -> Work:  # type: ignore[override]
         targets = self._one_per_rank(*outputs) if self.group.rank == _root(opts) else []
@@ -118,7 +136,15 @@ class ProcessGroup(dist.ProcessGroup):
         return self._start(outputs, pieces, operations.reduce_scatter, *outputs, pieces, op)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
-        return self.reduce_scatter([output], [self._split(tensor.contiguous())], opts)
+        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, tensors: Tensors, opts: Any = None
+    ) -> Work:
+        op = _reduction(opts, tensors)
+        pairs = zip(outputs, tensors, strict=True)
+        each = [(output, self._split(tensor.contiguous()), op) for output, tensor in pairs]
+        return self._start_each(outputs, tensors, operations.reduce_scatter, each)
 
     def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
         targets, pieces = self._one_per_rank(outputs), self._one_per_rank(tensors)
@@ -133,13 +159,27 @@ class ProcessGroup(dist.ProcessGroup):
     def barrier(self, opts: Any = None) -> Work:
         return self._start([], [], Group.barrier)
 
-    def send(self, *_: Any, **__: Any) -> NoReturn:
-        raise UsageError(
-            "the plait backend has collectives only; in place of send and recv, "
-            "broadcast within a new_group of the two ranks"
-        )
+    def monitored_barrier(self, timeout: timedelta | None = None, **_: Any) -> None:
+        """Lightning calls this. Every wait of a group names the ranks that are late."""
+        self.barrier().wait(timeout or timedelta(0))
 
-    recv = recv_anysource = send
+    def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:
+        [tensor] = tensors
+        return self._messages.send(tensor, dstRank, tag)
+
+    def recv(self, tensors: Tensors, srcRank: int | None, tag: int = 0) -> Work:
+        [tensor] = tensors
+        return self._messages.receive(tensor, srcRank, tag)
+
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
+        return self.recv(tensors, None, tag)
+
+    # The names that older versions of torch call.
+    _allgather_base = all_gather_single  # type: ignore[assignment]
+    _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
+    alltoall_base = all_to_all_single  # type: ignore[assignment]
+    allgather_into_tensor_coalesced = all_gather_single_coalesced  # type: ignore[assignment]
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced  # type: ignore[assignment]
 
     def getBackendName(self) -> str:
         return NAME
@@ -164,7 +204,22 @@ class ProcessGroup(dist.ProcessGroup):
 
     def close(self, error: BaseException | None) -> None:
         self.queue.close(error)
+        self._messages.close(error)
         self._on_close(error)
+
+
+@contextmanager
+def _known_to_torch(wrapped: ProcessGroup) -> Iterator[None]:
+    """Functional collectives look a group up by its name, and `src=` and `dst=` its ranks."""
+    name: Any = f"{NAME}-{id(wrapped)}"  # ranks may be threads of one process
+    wrapped.setGroupName(name)
+    _register_process_group(name, wrapped)
+    _world.pg_group_ranks[wrapped] = {rank: rank for rank in range(wrapped.group.size)}
+    try:
+        yield
+    finally:
+        _world.pg_group_ranks.pop(wrapped, None)
+        _unregister_process_group(name)
 
 
 @contextmanager
@@ -179,7 +234,8 @@ def process_group(group: Group) -> Iterator[dist.ProcessGroup]:
     """
     wrapped = ProcessGroup(group)
     try:
-        yield wrapped
+        with _known_to_torch(wrapped):
+            yield wrapped
     except (Exception, KeyboardInterrupt) as error:  # a handover is not a failure
         wrapped.close(error)
         if type(error) is RuntimeError:

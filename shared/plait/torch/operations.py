@@ -70,7 +70,7 @@ def check_reduction(op: str, tensor: Tensor) -> None:
     if op not in _FOLDS:
         raise InputError(f"the plait backend has no ReduceOp.{op}; use one of {', '.join(_FOLDS)}")
     is_float = tensor.is_floating_point() or tensor.is_complex()
-    if (op == "AVG" and not is_float) or (op.startswith("B") and is_float):
+    if (op == "AVG" and tensor.dtype == torch.bool) or (op.startswith("B") and is_float):
         raise InputError(f"ReduceOp.{op} does not apply to {tensor.dtype}")
     if tensor.is_sparse and op != "SUM":
         raise InputError(f"ReduceOp.{op} does not apply to a sparse tensor")
@@ -86,9 +86,14 @@ def _gather_and_fold(group: Group, own: Tensor, op: str) -> Tensor:
 
 def _reduced(group: Group, own: Tensor, op: str) -> Tensor:
     """Reduce a flat CPU tensor, which may be overwritten. bfloat16 is rounded once."""
+    if op == "AVG" and not (own.is_floating_point() or own.is_complex()):
+        # As in NCCL. Lightning averages integers this way on every backend but Gloo.
+        total = _reduced(group, own.long(), "SUM")
+        return total.div(group.size, rounding_mode="trunc").to(own.dtype)
     is_bfloat = own.dtype == torch.bfloat16
     needs_torch = op not in _GROUP_OPS or own.dtype == torch.bool or own.is_complex()
-    if needs_torch or (is_bfloat and group.size <= _MAX_RANKS_TO_GATHER):
+    may_gather = group.size <= _MAX_RANKS_TO_GATHER and not group.is_secure
+    if needs_torch or (is_bfloat and may_gather):
         return _gather_and_fold(group, own, op)
     wide = own.float() if is_bfloat else own
     array = wide.numpy()

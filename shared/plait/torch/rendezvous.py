@@ -18,6 +18,7 @@ from torch.distributed.rendezvous import register_rendezvous_handler
 
 from plait.collective import Group, join
 from plait.errors import InputError, UsageError
+from plait.torch import frameworks
 from plait.torch.backend import NAME, ProcessGroup
 from plait.torch.store import RedisStore
 from plait.transport.urls import TUNNEL_SCHEMES
@@ -40,7 +41,7 @@ def parse(init_method: str) -> InitMethod:
     is_tunnel = init_method.startswith(TUNNEL_SCHEMES)
     prefix, _, path = parts.path.rstrip("/").rpartition("/") if is_tunnel else ("", "", parts.path)
     if not (name := unquote(path.strip("/"))):
-        raise InputError(f"the URL must end in a name for the run: {_FORM}")
+        raise InputError("the URL must end in a name for the run, as in redis://HOST:PORT/NAME")
 
     def number(argument: str) -> int:
         given = query.pop(argument, os.environ.get(argument.upper()))
@@ -76,14 +77,22 @@ def _at_exit(close: Callable[[BaseException | None], None], *kept: object) -> Ca
     return lambda: atexit.unregister(leave)
 
 
+def open_store(run: InitMethod, timeout: timedelta) -> RedisStore:
+    """Join the run's first group."""
+    group = join(run.url, run.name, rank=run.rank, size=run.size, timeout=_seconds(timeout))
+    store = RedisStore(run.url, group)
+    _at_exit(group.channels.close, store)
+    return store
+
+
 def _meet(
     init_method: str, timeout: timedelta = dist.constants.default_pg_timeout, **_: Any
 ) -> Iterator[tuple[RedisStore, int, int]]:
-    url, name, rank, size = parse(init_method)
-    group = join(url, name, rank=rank, size=size, timeout=_seconds(timeout))
-    store = RedisStore(url, group)
-    _at_exit(group.channels.close, store)
-    yield store, rank, size
+    run = parse(init_method)
+    store = open_store(run, timeout)
+    stop = frameworks.check_optimizers(run.rank, run.size, is_launched=False)
+    store.group.channels.on_close(stop)
+    yield store, run.rank, run.size
 
 
 def _join_subgroup(store: RedisStore, options: Any) -> Group:
@@ -114,7 +123,23 @@ def _create(options: Any, _: object) -> ProcessGroup:
     return created
 
 
+def _close_on_destroy() -> None:
+    """In torch 2.6, `destroy_process_group` tells no backend but NCCL."""
+    c10d: Any = dist.distributed_c10d
+    shut_down_nccl = c10d._shutdown_backend
+
+    def shut_down(group: dist.ProcessGroup) -> None:
+        if isinstance(group, ProcessGroup):
+            group.shutdown()
+        else:
+            shut_down_nccl(group)
+
+    c10d._shutdown_backend = shut_down
+
+
 def register() -> None:
+    if hasattr(dist.distributed_c10d, "_shutdown_backend"):
+        _close_on_destroy()
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
     for scheme in ("redis", "rediss", "plait+http", "plait+https"):
         register_rendezvous_handler(scheme, _meet)  # type: ignore[no-untyped-call]

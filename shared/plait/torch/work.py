@@ -38,6 +38,7 @@ class Work(dist.Work):
         return True
 
     def get_future(self) -> torch.futures.Future[Any]:
+        self.was_awaited = True
         ended: torch.futures.Future[None] = torch.futures.Future()
         # DDP would take an error given to `set_exception` for a result. One that a callback raises
         # marks the future as failed.
