@@ -17,6 +17,7 @@ from plait.transport.values import is_plain_array, memory_of
 
 # Arrays go with the handshake if a rank then reads at most this much from the others.
 _INLINE_BYTES = 128 << 10
+LARGE_INLINE_BYTES = 768 << 10
 
 
 def check_out(out: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
@@ -97,6 +98,11 @@ class AllReduce:
         if self._last is None or self._last[0] != kind:
             self._last = (kind, Reduction(*kind))
         return self._last[1]
+
+    def widen(self) -> None:
+        """Send larger arrays with the handshake, at the cost of reading more."""
+        if self._calls.others:
+            self._limit = LARGE_INLINE_BYTES // (self._calls.size - 1)
 
     @np.errstate(all="ignore")
     def __call__(

@@ -230,6 +230,13 @@ class Group:
             return self._call(check, lambda array: self._need_keys(op)(array, op, out))
         return self._call(check, lambda array: self._all_reduce(array, op, out, wire))
 
+    def save_round_trips(self) -> None:
+        """From now on, a plain sum takes one round trip up to the size at which a secure one does.
+
+        It sends nothing, so call it at the same point on all ranks.
+        """
+        self._all_reduce.widen()
+
     def secure_sum(self, x: ArrayLike, out: NDArray[Any] | None = None) -> NDArray[Any]:
         """The sum of the ranks' arrays, with each term masked. It needs `has_keys`.
 

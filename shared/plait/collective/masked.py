@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from plait.collective.all_reduce import (
+    LARGE_INLINE_BYTES,
     check_out,
     deliver,
     dtype_and_shape,
@@ -22,10 +23,6 @@ from plait.secure.session import SessionKeys, Words
 from plait.secure.sums import FloatSums, secure_any, sum_integers
 from plait.transport.frames import Frame
 from plait.transport.values import memory_of
-
-# Words go with the handshake if a rank then reads at most this much. It is more than for a plain
-# sum, since the round trip that it saves counts several times in a call.
-_INLINE_BYTES = 768 << 10
 
 
 class _SomePassedNone(Exception):
@@ -40,7 +37,8 @@ class MaskedReduce:
 
     def __init__(self, calls: Communicator, keys: SessionKeys) -> None:
         self._calls, self._keys = calls, keys
-        self._limit = _INLINE_BYTES // (calls.size - 1) if calls.others else math.inf
+        # More goes with the handshake than in a plain sum, as a call may take several round trips.
+        self._limit = LARGE_INLINE_BYTES // (calls.size - 1) if calls.others else math.inf
         self._reductions: dict[np.dtype[Any], Reduction] = {}
         self._floats = FloatSums(calls.size)
         self._what, self._step = "", 0

@@ -1,5 +1,6 @@
 """The same model for any split, what the params do, and what is refused."""
 
+from functools import partial
 from xml.etree import ElementTree
 
 import numpy as np
@@ -11,6 +12,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from plait.algorithms.trees import cuts, forest, kernels, splits
 from plait.algorithms.trees.warm_up import warm_up
 from plait.api.tables import result_table
+from plait.collective import join
 from plait.collective.communicator import Communicator
 from plait.errors import DataError, InputError, PolicyError
 from plait.policy import GUARDED, OPEN, Policy
@@ -84,6 +86,13 @@ def test_a_tree_takes_a_round_for_each_level_and_at_most_one_more(fit, monkeypat
     one = len(calls)
     fit(params | {"rounds": 4}, dealt(TABLE, 3), GUARDED)
     assert len(calls) - 2 * one == 3 * (params["depth"] + extra)
+
+
+def test_a_levels_plain_sum_of_300_kb_is_not_cut_into_chunks(fit, monkeypatch):
+    monkeypatch.delattr(Communicator, "handshake_and_reduce")
+    monkeypatch.setattr("plait.testing.join", partial(join, shared_memory=False))
+    params = {"loss": "squared", "label": "squared", "features": ["a", "b", "w"], "rounds": 1}
+    assert len(saved(fit(params, dealt(TABLE, 3)))["trees"][0]["left"]) > 80
 
 
 @pytest.mark.parametrize("seed", range(4))

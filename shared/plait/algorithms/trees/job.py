@@ -69,6 +69,7 @@ def trees(task: Task, params: TreesParams) -> dict[str, Any]:
     )
     design = reader.rows
     _check_label(task, params, design)
+    task.group.save_round_trips()
     limited = _limiter(task, params, design)
     binned = read_binned(task, reader, list(map(limited, params.candidates())))
 

@@ -28,6 +28,8 @@ def report(
     design.encoding, names = encoding, encoding.names
     classes = class_names(encoding.label.levels or ())
     importance = _importance(booster, [names[scale.column] for scale in scales])
+    if encoding.sparse:  # There may be millions of features.
+        importance = {name: share for name, share in importance.items() if share}
     summary: dict[str, Any] = {
         "loss": params.loss,
         **({"classes": classes} if classes else {}),
