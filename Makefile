@@ -66,10 +66,11 @@ ON_LOWEST := tests/api tests/readers/test_formats.py tests/readers/test_delimite
 test-lowest: .venv-lowest/.installed ## Run a sample of the tests on the oldest versions that pyproject.toml allows
 	PLAIT_TEST_REDIS=local .venv-lowest/bin/pytest -m "not slow" $(ON_LOWEST) $(ARGS)
 
+# FSDP2 is left out, since PyTorch 2.6 cannot run it on a CPU with any backend.
 ON_LOWEST_TORCH := $(addprefix tests/torch/test_,backend.py collectives.py exports.py point_to_point.py \
 	store.py tensors.py launch.py::test_a_script_ends_with_the_weights_of_one_process)
 test-lowest-torch: .venv-lowest-torch/.dev ## Run a sample of the PyTorch tests on the oldest PyTorch that is allowed
-	.venv-lowest-torch/bin/pytest $(ON_LOWEST_TORCH) -k "not (accelerate or fabric or devices)" $(ARGS)
+	.venv-lowest-torch/bin/pytest $(ON_LOWEST_TORCH) -k "not (accelerate or fabric or devices or fsdp)" $(ARGS)
 
 test-smoke: setup setup-torch setup-tools ## Run the slow, PyTorch and server tests that are marked `smoke`
 	$(MAKE) $(SIDE_BY_SIDE) test-slow test-torch $(SERVERS) ONLY="smoke and not exhaustive"

@@ -56,6 +56,7 @@ def test_help_loads_no_heavy_library():
         (["worker", "--site", "a", "--data", ".", "--token", "t", "--slots", "0"], "--slots"),
         (["launch", "--redis-url", "x", "--rank", "2", "--size", "2", JOB], "from 0 to 1"),
         (["launch", "--redis-url", "x", "--rank", "0", "--size", "2", "python", JOB], "not a file"),
+        (["launch", "--redis-url", "http://x", "--rank", "0", "--size", "2", JOB], "plait+"),
         (["wroker"], "worker"),
     ],
 )

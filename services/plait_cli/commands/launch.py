@@ -37,6 +37,11 @@ def launch(
     """Run an unchanged PyTorch, Trainer, accelerate or Lightning script as one rank."""
     if rank >= size:
         raise typer.BadParameter(f"{size} ranks go from 0 to {size - 1}", param_hint="--rank")
+    if redis_url.startswith(("http://", "https://")):
+        raise typer.BadParameter(
+            "put plait+ before a coordinator's address, as in plait+https://HOST/NAME",
+            param_hint="--redis-url",
+        )
     if not module and not Path(script[0]).is_file():
         raise typer.BadParameter(
             f"{script[0]} is not a file; give the script itself, as in `train.py --epochs 3`",
