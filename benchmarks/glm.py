@@ -58,7 +58,7 @@ def figures() -> Iterator[Figure]:
         estimates = [term["estimate"] for term in result["terms"][1:]]
         np.testing.assert_allclose(estimates, expected, atol=5e-3)  # the peer stops sooner
         name = f"logistic glm, {ROWS:,} x {COLUMNS}, submit to result"
-        yield Figure(name, median(ours), "s", "scikit-learn", median(theirs), at_most=1)
+        yield Figure(name, median(ours), "s", "scikit-learn", median(theirs), at_most=0.5)
 
         seconds, large = watched(cluster, tenfold)
         yield Figure("glm at ten times the rows", seconds, "s", "once", median(ours), at_most=12)

@@ -61,4 +61,4 @@ def figures() -> Iterator[Figure]:
         seconds, _ = timed(cluster, job | {"params": params | {"samples": SAMPLES}})
         ours, theirs = SAMPLES / seconds / 1e6, _gensim_rate(path) / 1e6
     title = f"graph_embedding on {name}, 2 workers, submit to result"
-    yield Figure(title, ours, "million samples/s", "gensim", theirs, at_least=3)
+    yield Figure(title, ours, "million samples/s", "gensim", theirs, at_least=4)

@@ -59,7 +59,7 @@ def figures() -> Iterator[Figure]:
         assert result["iterations"] == model.n_iter_ == ITERATIONS
         ours, theirs, fit_alone = map(median, zip(*times, strict=True))
         name = f"kmeans, {ROWS:,} x {COLUMNS}, k = {K}, {ITERATIONS} iterations, submit to result"
-        yield Figure(name, ours, "s", "scikit-learn, read and fit", theirs, at_most=1.5)
+        yield Figure(name, ours, "s", "scikit-learn, read and fit", theirs, at_most=0.8)
         yield Figure(name, ours, "s", "scikit-learn, fit alone", fit_alone)
 
         seconds, large = watched(cluster, tenfold)

@@ -90,7 +90,7 @@ def test_an_offset_of_a_billion_costs_no_digits(form):
 
 
 def test_a_large_part_takes_the_compiled_loop_to_the_same_answer():
-    x = noise(rows=45_000)
+    x = np.hstack([noise(seed, rows=45_000) for seed in range(3)])
     init = [*x[:4].tolist(), x[0].tolist()]  # the last ties with the first, and loses
     result = run(kmeans, {"k": 5, "init": init, "max_iter": 1}, [x[:9], x[9:]])
     np.testing.assert_allclose(result["centers"][:4], lloyd(x, x[:4], 1).cluster_centers_)

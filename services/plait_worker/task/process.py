@@ -44,6 +44,8 @@ def warm_up(algorithms: Mapping[str, Algorithm]) -> None:
             import_module(module)
     for algorithm in algorithms.values():
         environment.describe(algorithm)
+    if len(algorithms) > 1 and (registry := sys.modules.get("numba.core.registry")):
+        registry.cpu_target.target_context.refresh()  # as a task's first compiled loop would
 
 
 def run(channel: socket.socket, algorithms: Mapping[str, Algorithm]) -> None:

@@ -114,10 +114,13 @@ def evaluate(expression: Expression, columns: Mapping[str, Values], rows: int) -
 
 
 def values_of(series: pl.Series) -> Values:
-    """Numbers are copied to NumPy, which returns freed memory to the system, unlike Polars."""
+    """Text as it is, and numbers as an array that must not be changed."""
     if series.dtype == pl.String:
         return series
     chunks = series.cast(pl.Float64).get_chunks()
+    if len(chunks) == 1 and not series.has_nulls():
+        return chunks[0].to_numpy()
+    # A copy is NumPy's, which returns freed memory to the system, unlike Polars.
     return np.concatenate([np.empty(0), *(chunk.to_numpy() for chunk in chunks)])
 
 

@@ -9,6 +9,7 @@ columns until `GlmFit.estimates` converts them.
 from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,6 +29,8 @@ from plait.errors import MismatchError
 T = TypeVar("T")
 
 _NULL_ITERATIONS = 100
+# With fewer rows, compiling takes longer than it saves. With other widths, BLAS is as quick.
+_MIN_ROWS_TO_COMPILE, _WIDTHS_TO_COMPILE = 100_000, range(8, 129)
 
 
 @dataclass
@@ -104,6 +107,9 @@ class Likelihood:
         scalars, score, r = np.zeros(3), np.zeros(width), np.zeros((0, width))
         gram = np.zeros((0 if use_qr else width, width))
         correction = np.zeros((width if has_correction else 0, width))
+        is_tall = len(self.x) >= _MIN_ROWS_TO_COMPILE and width in _WIDTHS_TO_COMPILE
+        if is_tall and self.x.flags.f_contiguous and not (use_qr or has_correction):
+            return self._compiled_sums(beta, suspect_step), r
         for strip in strips(*self.x.shape):
             x, weights = np.subtract(self.x[strip], self.center, order="F"), self.weights[strip]
             root, residual, losses, excess = self._rows(strip, None if beta is None else x @ beta)
@@ -118,6 +124,23 @@ class Likelihood:
             if excess is not None:
                 correction += x.T @ (x * excess[:, None])
         return [scalars, score, correction, gram], r
+
+    def _compiled_sums(self, beta: Floats | None, suspect_step: Floats | None) -> list[Floats]:
+        """The same terms in half the time, where neither QR nor a correction is needed."""
+        from plait.algorithms.glm import kernels  # Numba is slow to import.
+
+        columns, (rows, width) = self.x.T, self.x.shape
+        scalars, products = np.zeros(3), np.zeros((width + 1, width + 1))
+        for begin in range(0, rows, kernels.STRIP_ROWS):
+            strip = slice(begin, min(begin + kernels.STRIP_ROWS, rows))
+            times = partial(kernels.times, columns, begin, strip.stop, self.center)
+            root, residual, losses, _ = self._rows(strip, None if beta is None else times(beta))
+            weights = self.weights[strip]
+            moved = 0 if suspect_step is None else weights @ times(suspect_step) ** 2
+            scalars += np.array([weights @ losses, residual @ residual, moved])
+            products += kernels.cross_products(columns, begin, self.center, root, residual)
+        gram = np.tril(products[:-1, :-1])
+        return [scalars, products[-1, :-1], np.zeros((0, width)), gram + np.tril(gram, -1).T]
 
     @property
     def _null_needs_fit(self) -> bool:

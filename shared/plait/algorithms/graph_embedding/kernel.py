@@ -5,13 +5,13 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from plait.algorithms.common.prefetch import prefetch
 from plait.algorithms.graph_embedding.simd import (
     LANES,
     LANES_BYTES,
     add_product,
     filled,
     load,
-    prefetch,
     store,
     summed,
 )

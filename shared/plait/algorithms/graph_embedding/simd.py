@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import types
 from numba.extending import intrinsic, models, register_model
 
 LANES = 16
@@ -73,20 +73,8 @@ def _summed(_: Any, lanes: Any) -> Any:
     return _generated(types.float32(_LANES), emit)
 
 
-def _prefetch(_: Any, address: Any) -> Any:
-    def emit(builder: Any, address: Any) -> None:
-        pointer = cgutils.voidptr_t
-        kind = ir.FunctionType(ir.VoidType(), [pointer, _WORD, _WORD, _WORD])
-        call = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-        # For a read, into every level of the data cache.
-        builder.call(call, [builder.inttoptr(address, pointer), _WORD(0), _WORD(3), _WORD(1)])
-
-    return _generated(types.void(types.int64), emit)
-
-
 load: Any = intrinsic(_load)
 store: Any = intrinsic(_store)
 filled: Any = intrinsic(_filled)
 add_product: Any = intrinsic(_add_product)
 summed: Any = intrinsic(_summed)
-prefetch: Any = intrinsic(_prefetch)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from plait.algorithms.common.coordinates import squared_norms
+from plait.algorithms.common.prefetch import prefetch
 from plait.arrays import Floats, is_sparse, strips
 from plait.compiled import compiled
 
@@ -31,13 +32,14 @@ def assign(x: Any, centers: Floats) -> tuple[Labels, Floats]:
     """Each point's nearest centre (the first, in a tie), and the sum of each centre's points."""
     k, half_norms = len(centers), squared_norms(centers) / 2
     labels, sums = np.zeros(x.shape[0], np.intp), np.zeros(centers.shape, order="F")
-    is_compiled = not is_sparse(x) and x.flags.f_contiguous and len(x) >= _MIN_ROWS_TO_COMPILE
+    if not is_sparse(x) and x.flags.f_contiguous and len(x) >= _MIN_ROWS_TO_COMPILE:
+        # Shorter strips leave room in the cache for the next one.
+        for strip in strips(len(x), 3 * x.shape[1] + k):
+            _assign_strip(centers @ x[strip].T, half_norms, x.T, strip.start, labels[strip], sums.T)
+        return labels, sums
     for strip, points in strips_of(x, k):
-        if is_compiled:
-            _assign_strip(centers @ points.T, half_norms, x.T, strip.start, labels[strip], sums.T)
-        else:
-            labels[strip] = (points @ centers.T - half_norms).argmax(axis=1)
-            sums += sum_by_label(points, labels[strip], k)
+        labels[strip] = (points @ centers.T - half_norms).argmax(axis=1)
+        sums += sum_by_label(points, labels[strip], k)
     return labels, sums
 
 
@@ -54,8 +56,21 @@ def _assign_strip(
             closeness, before = product[row] - half, best[row]
             labels[row] = center if closeness > before else labels[row]
             best[row] = closeness if closeness > before else before
-    for at in range(len(columns)):
-        column, total = columns[at, begin : begin + count], sums[at]
+    # Four columns share each label's look-up. Meanwhile their next strip comes from memory.
+    whole, stride = len(columns) // 4 * 4, columns.strides[0]
+    for at in range(0, whole, 4):
+        a, b = columns[at, begin:], columns[at + 1, begin:]
+        c, d = columns[at + 2, begin:], columns[at + 3, begin:]
+        coming, totals = np.int64(a.ctypes.data) + 8 * count, sums[at:]
+        for row in range(count):
+            prefetch(coming + 8 * row + stride * (row & 3))
+            label = np.uintp(labels[row])
+            totals[0, label] += a[row]
+            totals[1, label] += b[row]
+            totals[2, label] += c[row]
+            totals[3, label] += d[row]
+    for at in range(whole, len(columns)):
+        column, total = columns[at, begin:], sums[at]
         for row in range(count):
             total[np.uintp(labels[row])] += column[row]
 

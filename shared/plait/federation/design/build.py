@@ -185,7 +185,7 @@ def build_design(
                 f"{variable.label!r} must be a number or a condition, and is "
                 f"{selection.kinds[variable]}; compare it with ==, or for dates use days_between()"
             )
-    extras = [np.asarray(selection.values[variable], np.float64) for variable in request.extras]
+    extras = [np.array(selection.values[variable], np.float64) for variable in request.extras]
     strata = [
         values if isinstance(values, pl.Series) else pl.Series(values + 0.0)
         for values in map(selection.values.__getitem__, request.strata)
@@ -256,7 +256,7 @@ def _row_values(
         what = f"sharing {variable.label!r} in a column-split fit"
         owner = selection.owner(variable.expression)
         values = selection.gate.broadcast(what, values, owner, row_level=True)
-    return np.asarray(values)
+    return np.array(values)
 
 
 def _split_columns(

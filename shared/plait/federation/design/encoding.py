@@ -68,11 +68,12 @@ class Coded(StrictModel):
 
     def encode(self, values: Values, unknown: Unknown = "error") -> Floats:
         """Numbers, or for a factor its levels' positions: -1 if unknown, NaN if missing."""
+        if self.levels is None and self.fill is None:
+            return np.asarray(values)
         missing = is_missing(values)
         if self.levels is None:
             numbers = np.asarray(values)
-            fill = self.fill is not None and missing.any()
-            return np.where(missing, float(self.fill or 0), numbers) if fill else numbers
+            return np.where(missing, float(self.fill or 0), numbers) if missing.any() else numbers
         codes = self._positions(values).astype(np.float64)
         if self.lumps:
             codes[codes < 0] = self.levels.index(OTHER)

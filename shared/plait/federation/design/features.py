@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from plait.arrays import Block, Floats
 from plait.errors import DataError, InputError
 from plait.federation.design.agree_encoding import agree_on_encoding
@@ -100,7 +102,7 @@ class FeatureReader:
                 levels=tuple(counts) if variable in levels else None,
                 rest_is_missing=has_rest,
             )
-            values = coded.encode(selection.values.pop(variable))
+            values = np.array(coded.encode(selection.values.pop(variable)))
             features.append(Feature(coded, values, list(counts.values())))
         return features
 

@@ -246,7 +246,9 @@ def typed_numbers(column: pl.Series, missing: frozenset[str], exact: bool) -> ND
     column = _without_marked(column, missing)
     if exact and (column.dtype == pl.Float32 or column.dtype.is_decimal()):
         column = column.cast(pl.String)
-    return column.cast(pl.Float64).to_numpy()
+    # NumPy returns freed memory to the system, unlike Polars.
+    chunks = column.cast(pl.Float64).get_chunks()
+    return np.concatenate([np.empty(0), *(chunk.to_numpy() for chunk in chunks)])
 
 
 def _without_marked(column: pl.Series, missing: frozenset[str]) -> pl.Series:
