@@ -32,6 +32,7 @@ class Scene:
         self.wants_reducer = environment["PLAIT_REDUCERS"] == "always"
         self.sites = ONE_SITE if routes.OF_THE_RUN == "shared-memory" else SITES
         """Where `submit` puts the ranks."""
+        self._slots = self.sites.count("north")
         self.policies = dict.fromkeys(SITES, "open")
         """Each site's policy. A site that is added here gets one worker."""
 
@@ -57,7 +58,7 @@ class Scene:
 
     def add_missing_workers(self):
         settings = {"url": self.front.url, "redis_url": self.wire.url}
-        settings |= {"environment": self.environment, "slots": 3 if self.sites == ONE_SITE else 2}
+        settings |= {"environment": self.environment, "slots": self._slots}
         for site, policy in self.policies.items():
             for _ in range((SITES.count(site) or 1) - len(self.workers(site))):
                 self.cluster.add_worker(site, wait=False, policy=policy, **settings)
