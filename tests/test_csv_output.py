@@ -30,4 +30,6 @@ def test_no_text_starts_a_cell_of_its_own(text):
 def test_no_other_module_writes_csv():
     sources = [path for top in ("shared", "services") for path in (ROOT / top).rglob("*.py")]
     writes = re.compile(r"csv\.(Dict)?[wW]riter|\.(write|sink|to)_csv\((?!separator=\" \")")
-    assert [path.name for path in sources if writes.search(path.read_text())] == ["csv_output.py"]
+    # The reader of workbooks writes a sample to memory, to find its header. No user gets that.
+    found = {path.name for path in sources if writes.search(path.read_text())}
+    assert found == {"csv_output.py", "excel.py"}

@@ -79,6 +79,8 @@ def test_the_demo_gives_the_pooled_fit_under_guarded_and_saves_its_artifacts(sta
     assert "sums: secure" in err
 
 
+@pytest.mark.slow
+@pytest.mark.smoke
 @pytest.mark.parametrize(
     "stop",
     [
@@ -115,6 +117,8 @@ def test_ctrl_c_while_the_cluster_starts_ends_everything(start, tmp_path):
     assert "Traceback" not in err
 
 
+@pytest.mark.slow
+@pytest.mark.smoke
 def test_up_runs_each_sites_tasks_apart_and_leaves_nothing_when_it_is_killed(start, tmp_path):
     (tmp_path / "a").mkdir()
     process = start("up", "--port", 0, "--site", "a=a", "--site", f"b={PENGUINS}")

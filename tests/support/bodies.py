@@ -35,6 +35,7 @@ def good_requests(cluster):
     return {
         "POST /v1/jobs": ("/v1/jobs", spec),
         "POST /v1/jobs/{id}/predict": ("/v1/jobs/j0/predict", {"rows": [{"x": 1}]}),
+        "POST /v1/jobs/{id}/resume": (f"/v1/jobs/{job.id}/resume", {"add": dataset["parts"]}),
         "PUT /v1/datasets/{name}": ("/v1/datasets/d", dataset),
         "POST /v1/sites": ("/v1/sites", {"name": "s"}),
         "POST /v1/tokens": ("/v1/tokens", {"name": "t", "role": "reader"}),

@@ -119,6 +119,8 @@ def test_a_group_outlives_the_loss_of_all_its_connections(server):
         run_ranks(proxy.url, 3, body)
 
 
+@pytest.mark.slow
+@pytest.mark.smoke
 @pytest.mark.parametrize("fault", ["flush", "restart", "kill"])
 def test_a_rank_that_is_waiting_learns_that_redis_lost_its_streams(server, fault):
     has_failed = threading.Event()
@@ -160,6 +162,8 @@ def test_a_flush_while_one_rank_is_still_joining_is_noticed(server, monkeypatch)
         has_failed.set()
 
 
+@pytest.mark.slow
+@pytest.mark.smoke
 @pytest.mark.usefixtures("either_pace")
 def test_a_redis_that_stays_full_gives_a_named_error_and_no_sum(server):
     def body(group):
@@ -173,6 +177,8 @@ def test_a_redis_that_stays_full_gives_a_named_error_and_no_sum(server):
     assert any(isinstance(outcome, RedisFullError) for outcome in outcomes)
 
 
+@pytest.mark.slow
+@pytest.mark.smoke
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.usefixtures("either_pace")
 def test_redis_holds_a_window_of_an_array_and_none_of_past_calls(server, size):
@@ -194,6 +200,8 @@ def one_or_two_shards(request):
         yield nodes[0].url
 
 
+@pytest.mark.slow
+@pytest.mark.smoke
 @pytest.mark.usefixtures("either_pace")
 def test_no_entry_is_trimmed_before_all_have_taken_it(one_or_two_shards, monkeypatch):
     """A blocked read gets its entry at once, so only a reader that asks again would notice."""

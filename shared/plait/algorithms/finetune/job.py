@@ -18,8 +18,8 @@ def finetune(task: Task, params: FinetuneParams) -> dict[str, Any]:
         name for name in ("torch", "transformers", "peft", "PIL") if not find_spec(name)
     ]:
         raise InputError(
-            f"site {task.data.site!r} lacks {', '.join(missing)}, which `finetune` needs; install "
-            "Plait there with its extra `finetune`, as in: pip install './plait[finetune]'"
+            f"site {task.data.site!r} lacks {', '.join(missing)}, which `finetune` needs; in a "
+            "clone of Plait there, run: pip install '.[finetune]'"
         )
     from plait.algorithms.finetune.training import run
 
