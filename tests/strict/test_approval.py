@@ -183,3 +183,9 @@ def test_sites_that_share_a_folder_decide_apart(tmp_path):
         plait(tmp_path, "approve", "j1")
     plait(tmp_path, "reject", "j1", "--site", "elm")
     assert [job["site"] for job in json.loads(plait(tmp_path, "approvals", "--json"))] == ["dale"]
+
+
+def test_a_job_on_a_database_source_can_be_read_and_approved(tmp_path):
+    ask(tmp_path, "dale", parts=[{"site": "dale", "source": "visits"}])
+    assert 'source "visits"' in plait(tmp_path, "approvals")
+    assert "approved at dale" in plait(tmp_path, "approve", "j1")

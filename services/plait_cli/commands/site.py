@@ -108,11 +108,12 @@ def _describe(job: dict[str, Any]) -> str:
     def quoted(value: object) -> str:
         return json.dumps(value, ensure_ascii=False)
 
-    def part(path: str, read: dict[str, Any], shares: int, **rest: Any) -> str:
+    def part(read: dict[str, Any], shares: int, **rest: Any) -> str:
+        place = f"source {quoted(rest['source'])}" if "source" in rest else quoted(rest.get("path"))
         options = f", read with {quoted(read)}" if read else ""
         steps = rest.get("harmonising", {}).items()
         options += "".join(f", {name} {quoted(step)}" for name, step in steps if step)
-        return quoted(path) + options + (f", in {shares} shares" if shares > 1 else "")
+        return place + options + (f", in {shares} shares" if shares > 1 else "")
 
     rows = [
         ("job", job["id"]),
