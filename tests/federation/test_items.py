@@ -13,7 +13,8 @@ from plait import testing
 from plait.algorithms.inspect import inspect
 from plait.errors import DataChanged, DataError, InputError, PolicyError
 from plait.policy import GUARDED, OPEN
-from plait.readers import as_source, read_table
+from plait.readers import FileSource, as_source, read_table
+from plait.spec.part import Part
 
 FILES = {"format": "files"}
 
@@ -60,6 +61,19 @@ def test_files_come_in_order_and_the_audit_log_has_just_those(scans, pattern, ex
     assert [Path(file).read_text() for file in files] == expected
     assert source.files_read == [f"scans/{name}" for name in expected]
     assert source.columns_read == ["content"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "folders"),
+    [("*/*.png", {"cat"}), ("**/*.png", {"cat", "old"}), (".cache/*.png", {".cache"})],
+)
+def test_a_glob_enters_no_hidden_folder_that_it_does_not_name(scans, pattern, folders):
+    for name in (".cache", "cat/.ipynb_checkpoints", "__MACOSX"):
+        (scans / name).mkdir()
+        (scans / name / "1.png").touch()
+    source = FileSource.of(scans, Part(site="bern", path=pattern, read=FILES))
+    [files] = run(lambda data: data.files(), source)
+    assert {file.parent.name for file in files} == folders
 
 
 def test_files_are_rows_to_conditions_and_to_inspect(scans):

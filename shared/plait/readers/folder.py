@@ -29,6 +29,7 @@ CONTENT = "content"
 """What the policy's `columns` and the audit log call a file's bytes."""
 
 _MAX_NAMES_IN_AUDIT = 1000
+_HIDDEN = (".", "__MACOSX")
 
 
 class File(os.PathLike[str]):
@@ -105,7 +106,7 @@ def list_files(folder: Path, site: str, pattern: str) -> list[File]:
             raise DataError(f"{name} is not a regular file")
         elif real not in above:
             with os.scandir(real) as entries:
-                shown = [each for each in entries if not each.name.startswith((".", "__MACOSX"))]
+                shown = [each for each in entries if not each.name.startswith(_HIDDEN)]
             for entry in shown:
                 target = os.path.realpath(entry) if entry.is_symlink() else entry.path
                 visit(path / entry.name, Path(target), above | {real})
@@ -113,9 +114,9 @@ def list_files(folder: Path, site: str, pattern: str) -> list[File]:
     try:
         if ".." in Path(pattern).parts:
             raise DataError("the path leads outside the data folder")
-        is_literal = (root / pattern).exists()
-        for path in [root / pattern] if is_literal else root.glob(pattern):
-            if is_literal or not path.name.startswith("."):
+        for path in [root / pattern] if (root / pattern).exists() else root.glob(pattern):
+            by_wildcard = set(path.relative_to(root).parts) - set(Path(pattern).parts)
+            if not any(step.startswith(_HIDDEN) for step in by_wildcard):
                 visit(path, Path(os.path.realpath(path)), frozenset())
         if not found:
             raise DataError("no file is in that folder or matches that pattern")
