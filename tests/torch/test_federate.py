@@ -174,6 +174,22 @@ def test_scores_are_pooled_over_the_rows_and_judged_by_the_policy():
         scoring(3)
 
 
+def test_a_mask_of_the_scored_rows_is_judged_by_its_people():
+    def scoring(is_scored):
+        @plait.algorithm("own", secure=True)
+        def own(task, params):
+            task.data.mask()
+            scored = np.array(is_scored), {"one": 1}
+            return federate(task, network(), print, 1, evaluate=lambda model: scored)
+
+        people = {"person": [*range(10), *[10] * 20], "x": list(range(30))}
+        return testing.run(own, {}, [people], policy=GUARDED.model_copy(update={"unit": "person"}))
+
+    assert scoring([True] * 10 + [False] * 20)["history"] == [{"round": 1, "validation_one": 1}]
+    with pytest.raises(PolicyError, match="fewer than 10 people"):
+        scoring([False] * 2 + [True] * 28)
+
+
 def test_sites_start_from_the_first_ones_weights_and_one_without_rows_does_not_train():
     def body(task, rows):
         model = nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)

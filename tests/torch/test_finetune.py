@@ -148,6 +148,19 @@ def test_guarded_runs_it_only_by_name(data):
         run(data, policy=GUARDED)
 
 
+def test_under_a_unit_the_people_kept_for_validation_are_counted_exactly(own):
+    """A few people have many notes, so some ten notes could all be one person's."""
+    people = [*range(30), *[30] * 25, *[31] * 25]
+    notes = zip(tiny_models.notes(0, 80), people, strict=True)
+    lines = (f"{json.dumps(note | {'patient': patient})}\n" for note, patient in notes)
+    (own / "notes0.jsonl").write_text("".join(lines))
+    policy = ALLOWED.model_copy(update={"unit": "patient"})
+
+    result = run(own, policy=policy, parts=[own / "notes0.jsonl"], **QUICK)
+
+    assert result["validation_rows"] in (10, 34, 58)
+
+
 def test_the_policys_files_cover_the_model(data):
     with pytest.raises(PolicyError, match=r"`files`: 'bert/config\.json'"):
         run(data, policy=ALLOWED.model_copy(update={"files": ("*.jsonl",)}))

@@ -10,6 +10,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
+from plait.arrays import Mask
 from plait.errors import DataError, InputError, UsageError
 from plait.task import Task
 from plait.task.rounds import Rounds, digest_of
@@ -20,7 +21,7 @@ from plait.torch.shared_model import SharedModel
 
 Figures = Mapping[str, Any]
 Train = Callable[[Any, int], Any]
-Evaluate = Callable[[Any], tuple[int, Figures] | tuple[int, Figures, float]]
+Evaluate = Callable[[Any], tuple[int | Mask, Figures] | tuple[int | Mask, Figures, float]]
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ def federate(
     `train(model, round)` does the site's local steps. It may return its loss, or a dict of figures.
     `weight` is the site's weight in the mean: by default its rows in use, or 1 without a dataset.
     `evaluate(model)` follows each round, and returns a number of rows and their mean scores.
+    In place of the number, a mask of the rows in use lets a policy's `unit` count their people.
     The model's optimisers and schedulers survive a failure, and so do the objects in `keep`.
 
         return federate(task, model, train, rounds=20, weight=len(y))
@@ -159,7 +161,11 @@ class _Training:
         if not (isinstance(returned, tuple) and len(returned) in (2, 3)):
             raise UsageError("evaluate() must return a number of rows and a dict of mean scores")
         rows, scores, *weight = returned
-        self._gate.check_size(rows)
+        if isinstance(rows, np.ndarray) and rows.dtype == bool:
+            self._gate.check_chosen(rows)
+            rows = int(rows.sum())
+        else:
+            self._gate.check_size(rows)
         means = self._mean(_numbers("evaluate", scores) if rows else {}, [*weight, rows][0])
         return {f"validation_{name}": mean for name, mean in means.items()}
 

@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 
 from plait import Task
 from plait.algorithms.finetune.params import FinetuneParams
+from plait.arrays import Mask
 from plait.errors import DataError
 from plait.federation import FederatedTable, count_levels, level_name, lookalike_warning
 
@@ -40,7 +41,8 @@ class Examples:
         if params.task != "causal_lm":
             self._read_labels(data, classes)
         self._seed = [task.seed, zlib.crc32(data.site.encode())]
-        self.training, self.validation = self._split(data.people.codes, data.policy.min_rows)
+        self.is_held = self._hold_out(data.people.codes, data.policy.min_rows)
+        self.training, self.validation = np.flatnonzero(~self.is_held), np.flatnonzero(self.is_held)
 
     def _place(self, row: int) -> str:
         return self._files[row].where if self._has_images else self._records.place(row)
@@ -78,15 +80,14 @@ class Examples:
         positions = {level: self.classes.index(written) for level, written in names.items()}
         self.labels = np.array([positions[level] for level in column], np.intp)
 
-    def _split(self, people: NDArray[Any] | None, fewest: int) -> tuple[Rows, Rows]:
+    def _hold_out(self, people: NDArray[Any] | None, fewest: int) -> Mask:
         """A person's rows go to one side. A site holds out `fewest` people at least, or none."""
         people = np.arange(self._count) if people is None else people
         distinct = np.random.default_rng(self._seed).permutation(np.unique(people))
         held = round(self._params.validation * len(distinct))
         if self._params.validation:
             held = max(held, fewest) if len(distinct) >= 2 * fewest else 0
-        is_held = np.isin(people, distinct[:held])
-        return np.flatnonzero(~is_held), np.flatnonzero(is_held)
+        return np.isin(people, distinct[:held])
 
     def batches(self, round: int) -> Iterator[Rows]:
         """A round's rows. A pass over the site's rows has its own order, and may span rounds."""

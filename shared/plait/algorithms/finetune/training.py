@@ -13,6 +13,7 @@ from plait.algorithms.finetune import model_files
 from plait.algorithms.finetune.examples import Examples, Rows
 from plait.algorithms.finetune.network import Network
 from plait.algorithms.finetune.params import FinetuneParams
+from plait.arrays import Mask
 from plait.errors import InputError
 from plait.torch import Strategy, federate, saved_about
 
@@ -90,7 +91,7 @@ class _LocalTraining:
             optimizer.step()
         return total / self._params.local_steps
 
-    def evaluate(self, model: torch.nn.Module) -> tuple[int, dict[str, float], int]:
+    def evaluate(self, model: torch.nn.Module) -> tuple[Mask, dict[str, float], int]:
         """Means over the rows, or for a language model over the tokens."""
         held, size = self._examples.validation, self._params.batch_size
         loss, right, count = 0.0, 0, 0
@@ -99,7 +100,8 @@ class _LocalTraining:
             loss += cross_entropy(logits, targets, reduction="sum").item()
             right += int((logits.argmax(1) == targets).sum())
             count += _counted(targets)
-        return len(held), {"loss": loss / max(count, 1), "accuracy": right / max(count, 1)}, count
+        scores = {"loss": loss / max(count, 1), "accuracy": right / max(count, 1)}
+        return self._examples.is_held, scores, count
 
     def _predict(self, rows: Rows) -> tuple[torch.Tensor, torch.Tensor]:
         """Logits with a row for each target."""

@@ -236,6 +236,11 @@ class Gate:
             self.policy.check_rows(self.site, count, pooled=self.is_pooled)
             self.policy.check_parameters(self.site, parameters, count, pooled=self.is_pooled)
 
+    def check_chosen(self, is_chosen: Mask) -> None:
+        """As `check_size`, for some of the rows in use, whose people it can count exactly."""
+        [count] = self.judged([self.people.count(is_chosen)])
+        self.policy.check_rows(self.site, count, pooled=self.is_pooled)
+
     def check_counts(self, columns: Mapping[str, ArrayLike]) -> None:
         """Refuse sums by levels if one is rare. All ranks list the levels' counts in one order."""
         names = [name for name, counts in columns.items() for _ in range(np.size(counts))]
