@@ -161,6 +161,30 @@ def test_under_a_unit_the_people_kept_for_validation_are_counted_exactly(own):
     assert result["validation_rows"] in (10, 34, 58)
 
 
+def resumed(data, monkeypatch, changes, **first):
+    """The result of a job whose params change after its first round."""
+    params = {"model": "bert", "task": "text_classification", **QUICK, **first}
+    write = testing._MemoryHost.write_checkpoint
+
+    def write_and_change(host, step):
+        params.update(changes)
+        return write(host, step)
+
+    monkeypatch.setattr(testing._MemoryHost, "write_checkpoint", write_and_change)
+    return testing.run(finetune, params, [data / "notes0.jsonl"], fail_at=1)
+
+
+@pytest.mark.parametrize(("first", "then"), [("diloco", "fedavg"), ("fedavg", "diloco")])
+def test_a_resume_may_change_the_strategy(data, monkeypatch, first, then):
+    result = resumed(data, monkeypatch, {"strategy": then}, strategy=first)
+    assert (len(result["history"]), result["warnings"]) == (2, [])
+
+
+def test_a_resume_with_other_rows_warns_that_validation_may_flatter(data, monkeypatch):
+    [warning] = resumed(data, monkeypatch, {"where": "not starts_with(text, 'rash')"})["warnings"]
+    assert "a resume changed `where`" in warning
+
+
 def test_the_policys_files_cover_the_model(data):
     with pytest.raises(PolicyError, match=r"`files`: 'bert/config\.json'"):
         run(data, policy=ALLOWED.model_copy(update={"files": ("*.jsonl",)}))

@@ -88,6 +88,8 @@ class LocalState:
 
     def restore(self, state: list[Any]) -> None:
         """A setting that a resume has changed, such as the learning rate, takes its new value."""
+        if not self._objects:  # A resume has chosen training that keeps nothing.
+            return
         if [kind for kind, _, _ in state] != [type(each).__name__ for each in self._objects]:
             raise InputError("the checkpoint is of other optimisers or schedulers than the job has")
         for each, now, (_, then, saved) in zip(self._objects, self._initial, state, strict=True):

@@ -34,6 +34,8 @@ def run(task: Task, params: FinetuneParams) -> dict[str, Any]:
         is_writer = task.rank == 0 and not earlier
         network = Network(task, params, Path(folder), examples.classes, is_writer)
     training = _LocalTraining(params, network, examples)
+    conditions = list(dict.fromkeys([*earlier.get("conditions", ()), params.where]))
+    about = {"fixed": params.fixed, "classes": examples.classes, "base": digests}
     outcome = federate(
         task,
         network.model,
@@ -44,7 +46,7 @@ def run(task: Task, params: FinetuneParams) -> dict[str, Any]:
             params.strategy, params.mu, params.outer_lr, params.outer_momentum, params.compress
         ),
         evaluate=training.evaluate if params.validation else None,
-        file=network.file({"fixed": params.fixed, "classes": examples.classes, "base": digests}),
+        file=network.file(about | {"conditions": conditions}),
     )
     last = outcome["history"][-1].items()
     scores = {n.removeprefix("validation_"): v for n, v in last if n.startswith("validation_")}
@@ -52,6 +54,11 @@ def run(task: Task, params: FinetuneParams) -> dict[str, Any]:
         scores["perplexity"] = math.exp(min(scores["loss"], 700))
     if params.validation and not scores:
         outcome["warnings"].append("no site has enough rows to keep some for validation")
+    if scores and len(conditions) > 1:
+        outcome["warnings"].append(
+            "a resume changed `where`, so the rows for validation were drawn anew; the model has "
+            "trained on some of them, and its scores since then may be too good"
+        )
     rows, held = task.data.sum([len(examples.training), len(examples.validation)])
     return {
         "model": params.model,
