@@ -13,7 +13,7 @@ from plait.errors import InputError
 def test_a_site_without_the_libraries_says_what_to_install(monkeypatch, redis_url):
     monkeypatch.setitem(sys.modules, "peft", None)
     params = {"model": "m", "task": "causal_lm"}
-    with pytest.raises(InputError, match=r"site 'site0' lacks .*peft.*plait\[finetune\]"):
+    with pytest.raises(InputError, match=r"site 'site0' lacks .*peft.*pip install .+\[finetune\]"):
         testing.run(finetune, params, [{"text": ["a"]}], redis_url=redis_url)
 
 
