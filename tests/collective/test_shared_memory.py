@@ -117,7 +117,7 @@ def test_one_rank_without_shared_memory_means_redis_for_all(redis_url, obstacle)
 @pytest.mark.slow
 @pytest.mark.smoke
 def test_a_killed_rank_is_named_by_all_and_leaves_no_segment(redis_url):
-    name, files = new_name(), set(Path(segment.FOLDER).iterdir())
+    name = new_name()
     dies_at_its_third_swap = (
         "from plait.collective.routes.segment import Segment as S\n"
         "swap = S.swap\n"
@@ -126,9 +126,8 @@ def test_a_killed_rank_is_named_by_all_and_leaves_no_segment(redis_url):
     )
 
     def body(group):
-        mapped = [part.path for part in psutil.Process().memory_maps()]
-        assert any(segment.FOLDER in path for path in mapped)
-        assert set(Path(segment.FOLDER).iterdir()) <= files
+        paths = [Path(part.path) for part in psutil.Process().memory_maps()]
+        assert {path.exists() for path in paths if path.is_relative_to(segment.FOLDER)} == {False}
         group.all_reduce(np.ones(2_000_000))
 
     with rank_process(redis_url, name, 0, 3, dies_at_its_third_swap) as process:

@@ -40,11 +40,11 @@ def test_a_job_goes_on_without_its_reducer_in_the_same_attempt(scene):
 
 def test_one_sites_tasks_share_memory_recover_and_give_the_bytes_of_two_sites(scene):
     scene.undisturbed(**WIDE)
-    scene.sites, files = ONE_SITE, set(Path("/dev/shm").iterdir())
+    scene.sites = ONE_SITE
     gate = scene.gate(1, "reducing", 5)
     job = scene.submit(gate, params=WIDE)
     task = gate.reached()
-    assert any(part.path.startswith("/dev/shm/") for part in task.memory_maps())
+    segments = [Path(part.path) for part in task.memory_maps() if part.path.startswith("/dev/shm/")]
     task.kill()
     scene.assert_same_bytes(job, after="crashed")
-    assert set(Path("/dev/shm").iterdir()) <= files
+    assert {path.exists() for path in segments} == {False}
