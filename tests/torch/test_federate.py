@@ -1,6 +1,8 @@
 """`federate` beside the same methods written out in one process."""
 
 import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from plait import testing
 from plait.errors import DataError, InputError, PolicyError, UsageError
 from plait.policy import GUARDED, OPEN
 from plait.torch import Strategy, averaging, federate, seeded
+from plait.torch.local_state import LocalState
 
 pytestmark = [pytest.mark.torch, pytest.mark.smoke]
 
@@ -269,3 +272,25 @@ def own_state(task, model):
 def test_a_mistake_is_named(body, kind, message):
     with pytest.raises(kind, match=message):
         run(lambda task, rows: body(task, network()))
+
+
+def test_finding_the_optimisers_disturbs_no_other_thread():
+    """CPython cannot grow a tuple that something else refers to, as a list of all objects does."""
+
+    class Own(torch.optim.AdamW):
+        pass
+
+    def build_tuples():
+        while not is_done.is_set():
+            tuple(number for number in range(1000))
+
+    model, is_done = network(), threading.Event()
+    optimizer = Own(model.parameters())
+    with ThreadPoolExecutor() as pool:
+        building = pool.submit(build_tuples)
+        try:
+            found = [LocalState(model, ()).state() for _ in range(5)]
+        finally:
+            is_done.set()
+    building.result()
+    assert [state for [(_, _, state)] in found] == [optimizer.state_dict()] * 5

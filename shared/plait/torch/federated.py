@@ -163,10 +163,10 @@ class _Training:
         rows, scores, *weight = returned
         if isinstance(rows, np.ndarray) and rows.dtype == bool:
             self._gate.check_chosen(rows)
-            rows = int(rows.sum())
         else:
-            self._gate.check_size(rows)
-        means = self._mean(_numbers("evaluate", scores) if rows else {}, [*weight, rows][0])
+            self._gate.check_size(int(rows))
+        count = int(np.sum(rows))
+        means = self._mean(_numbers("evaluate", scores) if count else {}, [*weight, count][0])
         return {f"validation_{name}": mean for name, mean in means.items()}
 
     def _mean(self, figures: Mapping[str, float], weight: float) -> dict[str, float]:

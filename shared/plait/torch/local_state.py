@@ -18,7 +18,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from plait.errors import InputError, UsageError
 from plait.task.state import Stateful
 
-_KINDS = (Optimizer, LRScheduler)
 # In a unit test the ranks are threads, which share the global generators.
 _GENERATORS = threading.RLock()
 
@@ -46,7 +45,7 @@ class LocalState:
             raise UsageError("`keep` takes objects with state_dict and load_state_dict")
         self._positions = {id(p): at for at, p in enumerate(model.parameters())}
         # Objects are listed in no fixed order, so they are sorted by what they train.
-        found = [each for each in gc.get_objects() if issubclass(type(each), _KINDS)]
+        found = _instances(Optimizer, LRScheduler)
         found = [each for each in found if self._trains(each) and each not in keep]
         found.sort(key=self._description)
         if len(set(map(self._description, found))) < len(found):
@@ -98,6 +97,14 @@ class LocalState:
                     {name: value for name, value in new.items() if old.get(name) != value}
                 )
             each.load_state_dict(saved)
+
+
+def _instances(*bases: type) -> list[Any]:
+    """`gc.get_objects` would also hold other threads' unfinished tuples, which breaks them."""
+    kinds = list(bases)
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return [each for each in gc.get_referrers(*kinds) if issubclass(type(each), bases)]
 
 
 def _holders(state: Any) -> list[dict[str, Any]]:
