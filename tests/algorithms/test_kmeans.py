@@ -3,11 +3,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import sparse
+from scipy.spatial.distance import cdist
 from sklearn.cluster import KMeans
 from sklearn.datasets import make_blobs
 
 from plait.algorithms.kmeans import kmeans
 from plait.algorithms.kmeans.clusters import withheld_rows
+from plait.algorithms.kmeans.geometry import assign
 from plait.collective import Group
 from plait.errors import InputError, PolicyError
 from plait.federation import People
@@ -94,6 +96,16 @@ def test_a_large_part_takes_the_compiled_loop_to_the_same_answer():
     init = [*x[:4].tolist(), x[0].tolist()]  # the last ties with the first, and loses
     result = run(kmeans, {"k": 5, "init": init, "max_iter": 1}, [x[:9], x[9:]])
     np.testing.assert_allclose(result["centers"][:4], lloyd(x, x[:4], 1).cluster_centers_)
+
+
+@pytest.mark.parametrize("rows", [501, 21_001])
+@pytest.mark.parametrize("k", [2, 4, 8, 12])
+def test_a_centre_that_repeats_an_earlier_one_gets_no_rows(rows, k):
+    x = np.asfortranarray(np.random.default_rng(k).normal(size=(rows, 19)))
+    nearest = cdist(x, x[:k]).argmin(axis=1)
+    for repeats in range(1, k + 1):
+        labels, _ = assign(x, np.vstack([x[:k], x[:repeats]]))
+        np.testing.assert_array_equal(labels, nearest)
 
 
 def test_tol_stops_where_scikit_learn_does():

@@ -30,7 +30,9 @@ def strips_of(x: Any, centers: int) -> Iterator[tuple[slice, Any]]:
 
 def assign(x: Any, centers: Floats) -> tuple[Labels, Floats]:
     """Each point's nearest centre (the first, in a tie), and the sum of each centre's points."""
-    k, half_norms = len(centers), squared_norms(centers) / 2
+    k = len(centers)
+    # BLAS may round the products of equal centres differently, which would split their cluster.
+    half_norms = np.where(_is_repeat(centers), np.inf, squared_norms(centers) / 2)
     labels, sums = np.zeros(x.shape[0], np.intp), np.zeros(centers.shape, order="F")
     if not is_sparse(x) and x.flags.f_contiguous and len(x) >= _MIN_ROWS_TO_COMPILE:
         # Shorter strips leave room in the cache for the next one.
@@ -41,6 +43,14 @@ def assign(x: Any, centers: Floats) -> tuple[Labels, Floats]:
         labels[strip] = (points @ centers.T - half_norms).argmax(axis=1)
         sums += sum_by_label(points, labels[strip], k)
     return labels, sums
+
+
+def _is_repeat(centers: Floats) -> list[bool]:
+    """Whether each centre equals an earlier one. Adding zero makes -0.0 into 0.0."""
+    first: dict[bytes, int] = {}
+    return [
+        first.setdefault((center + 0.0).tobytes(), at) < at for at, center in enumerate(centers)
+    ]
 
 
 @compiled
