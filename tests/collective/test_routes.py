@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plait.collective.routes import chain
+from plait.collective.routes import chain, segment
 from plait.secure import Member
 from tests.collective.test_all_reduce import DTYPES, in_rank_order, to_bfloat16
 from tests.support import routes
@@ -39,6 +39,7 @@ def on_every_route(url, size, body, *, seal=False):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(chain, "_MIN_BYTES", 1)
             patch.setattr(chain, "_SLOW_BYTES_PER_SECOND", 0)
+            patch.setattr(segment, "_MAX_SLOT_BYTES", 1 << 19)  # so that a sum takes several rounds
             routes.take(route, patch)
             members = [Member(site, b"job", seal=seal) for site in sites]
             found += run_ranks(url, size, run, members=members)

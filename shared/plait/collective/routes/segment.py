@@ -31,7 +31,8 @@ FOLDER = "/dev/shm"
 MAX_RANKS = 64
 HEAD_BYTES = 4096
 """A slot is this much longer than a power of two, to hold an all-reduce's post beside its terms."""
-_MAX_SLOT_BYTES, _MAX_SET_BYTES = 1 << 20, 8 << 20
+# With slots of half this size, a large all-reduce on 4 ranks takes 1.7 times as long on some CPUs.
+_MAX_SLOT_BYTES, _MAX_SET_BYTES = 2 << 20, 8 << 20
 _SPIN_SECONDS, _TICK_SECONDS, _HANDOVER_SECONDS = 0.001, 0.1, 5.0
 _CREDENTIALS = struct.Struct("iII")
 
