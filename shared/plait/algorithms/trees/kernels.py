@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from plait.algorithms.trees.intrinsics import add_pair, prefetch
+from plait.algorithms.common.prefetch import prefetch
+from plait.algorithms.trees.intrinsics import add_pair
 from plait.compiled import compiled
 
 Array = NDArray[Any]
@@ -61,15 +62,16 @@ def dense_histograms(
 ) -> None:
     """`words` has each row's bins. `block` is for scratch, and `packed` starts and ends as 0."""
     features, width = len(starts) - 1, words.shape[1]
+    words_at, pairs_at = np.int64(words.ctypes.data), np.int64(pairs.ctypes.data)
     for node in range(len(bounds)):
         end = bounds[node, 1]
         for begin in range(bounds[node, 0], end, BLOCK_ROWS):
             count = min(BLOCK_ROWS, end - begin)
             for at in range(count):
                 later = np.int64(rows[np.uint64(min(begin + at + _AHEAD, end - 1))])
-                prefetch(words, later * width)
-                prefetch(words, later * width + width - 1)
-                prefetch(pairs, 2 * later)
+                prefetch(words_at + later * words.strides[0])
+                prefetch(words_at + (later + 1) * words.strides[0] - 1)
+                prefetch(pairs_at + later * pairs.strides[0])
                 row = rows[np.uint64(begin + at)]
                 for word in range(width):
                     block[word, at] = words[row, word]
